@@ -1,0 +1,113 @@
+// What the convolution's kernels for both layouts share: one channel's filter, and which of its
+// taps count at a step.
+#pragma once
+
+#include "causal_conv1d/conv_states.h"
+#include "common/launch.cuh"
+#include "common/pack.cuh"
+
+namespace pk::cuda {
+
+// Kernels are compiled for kTaps = 4 and 8; a narrower filter fills the last taps. Bit k of a tap
+// mask says that tap k counts. Taps are skipped, not multiplied by zero, so infinities stay put.
+template <int kTaps>
+struct Filter {
+  float weight[kTaps], bias;
+
+  __device__ static Filter load(const pk_conv_params& p, int64_t channel) {
+    Filter filter;
+#pragma unroll
+    for (int k = 0; k < kTaps; ++k) {
+      const int own = k - (kTaps - int(p.width));
+      filter.weight[k] = own >= 0 ? read(p.weight, channel, own) : 0.f;
+    }
+    filter.bias = read_or_zero(p.bias, channel);
+    return filter;
+  }
+
+  // The output before activation, from the kTaps inputs that end at its step.
+  __device__ float operator()(const float* window, unsigned taps) const {
+    float value = bias;
+#pragma unroll
+    for (int k = 0; k < kTaps; ++k) {
+      if (taps >> k & 1) value += weight[k] * window[k];
+    }
+    return value;
+  }
+};
+
+// Gives the tap masks of consecutive steps. A mask of 0 marks padding.
+template <int kTaps, bool kPacked>
+class TapMasks {
+ public:
+  __device__ TapMasks(const pk_conv_params& p, int64_t batch, int64_t first_step)
+      : p_(p), batch_(batch), all_((1u << kTaps) - (1u << (kTaps - p.width))) {
+    if constexpr (kPacked) {
+#pragma unroll
+      for (int k = 1; k < kTaps; ++k) ids_[k] = id(first_step - kTaps + k);
+    }
+  }
+
+  __device__ unsigned next(int64_t step) {
+    if constexpr (!kPacked) return all_;
+    const int64_t own = id(step);
+    unsigned same = 0;
+#pragma unroll
+    for (int k = 0; k < kTaps; ++k) {
+      ids_[k] = k + 1 < kTaps ? ids_[(k + 1) % kTaps] : own;
+      same |= unsigned{ids_[k] == own} << k;
+    }
+    return own < 0 ? 0 : same & all_;
+  }
+
+  __device__ static bool is_padding(unsigned taps) { return kPacked && taps == 0; }
+
+ private:
+  __device__ int64_t id(int64_t step) const {
+    return step >= 0 && step < p_.length ? read_integer(p_.seq_idx, batch_, step) : -1;
+  }
+
+  const pk_conv_params& p_;
+  int64_t batch_, ids_[kTaps];
+  unsigned all_;
+};
+
+// Stores one thread's sums into a row of partials, as write_parameter_gradient reads them.
+template <int kTaps>
+__device__ void write_partials(const pk_conv_params& p, const Filter<kTaps>& sums, float* partials,
+                               int64_t row, int64_t channel) {
+  float* bias = partials + (row * (p.width + 1) + p.width) * p.channels + channel;
+  *bias = sums.bias;
+#pragma unroll
+  for (int k = 0; k < kTaps; ++k) {
+    if (kTaps - k <= p.width) bias[-(kTaps - k) * p.channels] = sums.weight[k];
+  }
+}
+
+inline int compiled_taps(const pk_conv_params& p) { return p.width <= 4 ? 4 : PK_CONV_MAX_WIDTH; }
+
+// Calls body(T{}, taps, packed) with the compile-time form of the call.
+template <typename Body>
+int dispatch_conv(const pk_conv_params& p, const Body& body) {
+  return dispatch(p.x.dtype, [&](auto type) {
+    return dispatch_flag(p.seq_idx.data, [&](auto packed) {
+      if (compiled_taps(p) == 4) return body(type, std::integral_constant<int, 4>{}, packed);
+      return body(type, std::integral_constant<int, PK_CONV_MAX_WIDTH>{}, packed);
+    });
+  });
+}
+
+// Each layout's kernels. A backward writes batch * segments rows of partials.
+struct ChannelFirstConv {
+  static int forward(const pk_conv_params& p, const pk_launch* context);
+  static int64_t backward_segments(const pk_conv_params& p);
+  static int backward(const pk_conv_params& p, float* partials, const pk_launch* context);
+};
+
+struct ChannelLastConv {
+  static int forward(const pk_conv_params& p, const pk_launch* context);
+  static int64_t backward_segments(const pk_conv_params& p);
+  static int backward(const pk_conv_params& p, float* partials, const pk_launch* context);
+};
+
+}  // namespace pk::cuda

@@ -1,0 +1,86 @@
+// Threads, vector dispatch and tile conversion for the CPU kernels.
+#pragma once
+
+#include <functional>
+
+#include "common/tensor.h"
+
+namespace pk::cpu {
+
+// How many threads are worth starting for `tasks` tasks of about `operations` arithmetic in all.
+int worker_count(int64_t tasks, int64_t operations);
+
+void run_tasks(int64_t tasks, int workers, const std::function<void(int64_t, int)>& task);
+
+#ifdef __x86_64__
+template <typename Body>
+__attribute__((target("avx2,fma"), flatten, noinline)) void run_with_avx2(const Body& body) {
+  body();
+}
+#endif
+
+// Runs `body`, compiled for the widest vectors that this processor has.
+template <typename Body>
+void vectorized(const Body& body) {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return run_with_avx2(body);
+#endif
+  body();
+}
+
+// Calls task(index, worker) for each index. Results must not depend on which worker ran what.
+template <typename Task>
+void parallel_for(int64_t tasks, int workers, const Task& task) {
+  run_tasks(tasks, workers,
+            [&](int64_t index, int worker) { vectorized([&] { task(index, worker); }); });
+}
+
+// Calls body(index) for many small, independent pieces of work.
+template <typename Body>
+void for_each(int64_t count, int64_t operations_each, const Body& body) {
+  constexpr int64_t kPerTask = 256;
+  const int64_t tasks = ceil_div(count, kPerTask);
+  parallel_for(tasks, worker_count(tasks, count * operations_each), [&](int64_t task, int) {
+    const int64_t end = lesser(count, (task + 1) * kPerTask);
+    for (int64_t index = task * kPerTask; index < end; ++index) body(index);
+  });
+}
+
+// Calls store(column, sum) with the sum of each column of a dense matrix.
+template <typename Store>
+void sum_columns(const float* matrix, int64_t rows, int64_t columns, const Store& store) {
+  for_each(columns, rows, [&](int64_t column) {
+    double sum = 0;
+    for (int64_t row = 0; row < rows; ++row) sum += matrix[row * columns + column];
+    store(column, static_cast<float>(sum));
+  });
+}
+
+// A rectangle of a tensor's elements.
+struct Window {
+  const pk_tensor& tensor;
+  int64_t offset, rows, row_stride, columns, column_stride;
+};
+
+// Part of one row: `index` addresses its first element and it runs along `axis`.
+template <typename... Index>
+Window line(const pk_tensor& tensor, int axis, int64_t count, Index... index) {
+  return {tensor, offset(tensor, index...), 1, 0, count, tensor.stride[axis]};
+}
+
+// Steps by channels of a (batch, channel, step) tensor.
+inline Window steps_by_channels(const pk_tensor& tensor, int64_t batch, int64_t first_channel,
+                                int64_t channels, int64_t first_step, int64_t steps,
+                                int64_t direction = 1) {
+  return {tensor,   offset(tensor, batch, first_channel, first_step),
+          steps,    direction * tensor.stride[2],
+          channels, tensor.stride[1]};
+}
+
+// Both leave an absent tensor alone. Row r of the window is at tile[r * pitch].
+void load(const Window& window, float* tile, int64_t pitch = 0);
+void store(const Window& window, const float* tile, int64_t pitch = 0);
+
+void round_to_dtype(int64_t dtype, float* values, int64_t count);
+
+}  // namespace pk::cpu

@@ -1,0 +1,98 @@
+// Several neighbouring elements, moved by one instruction and kept packed in registers.
+#pragma once
+
+#include <type_traits>
+
+#include "common/tensor.h"
+
+namespace pk::cuda {
+
+template <typename T, int kCount>
+struct alignas(lesser(sizeof(T) * kCount, 16)) Pack {
+  static constexpr bool kPaired = sizeof(T) == 2 && kCount > 1;
+  using Word = std::conditional_t<kPaired, uint32_t, T>;
+  Word words[kPaired ? kCount / 2 : kCount];
+
+  __device__ static Pack load(const T* from) { return *reinterpret_cast<const Pack*>(from); }
+
+  // Loads element i from from[i * stride] where wanted(i), and zero elsewhere.
+  template <typename Wanted>
+  __device__ static Pack gather(const T* from, int64_t stride, Wanted wanted) {
+    Pack pack{};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if constexpr (kPaired) {
+        const uint32_t bits = wanted(i) ? from[i * stride].bits : 0;
+        pack.words[i / 2] |= bits << (i % 2 * 16);
+      } else {
+        if (wanted(i)) pack.words[i] = from[i * stride];
+      }
+    }
+    return pack;
+  }
+
+  __device__ static Pack rounded(const float* values) {
+    Pack pack;
+#pragma unroll
+    for (int i = 0; i < kCount; i += kPaired ? 2 : 1) {
+      if constexpr (kPaired) {
+        pack.words[i / 2] = round_pair(values[i], values[i + 1]);
+      } else {
+        pack.words[i] = from_float<T>(values[i]);
+      }
+    }
+    return pack;
+  }
+
+  __device__ void store(T* to) const { *reinterpret_cast<Pack*>(to) = *this; }
+
+  __device__ T element(int i) const {
+    if constexpr (kPaired) {
+      return {static_cast<uint16_t>(words[i / 2] >> (i % 2 * 16))};
+    } else {
+      return words[i];
+    }
+  }
+
+  __device__ float operator[](int i) const {
+    if constexpr (kPaired && std::is_same_v<T, BFloat16>) {
+      return bit_cast<float>(i % 2 ? words[i / 2] & 0xffff0000 : words[i / 2] << 16);
+    } else {
+      return to_float(element(i));
+    }
+  }
+
+ private:
+  __device__ static uint32_t round_pair(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+    uint32_t pair;
+    if constexpr (std::is_same_v<T, Half>) {
+      asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    } else {
+      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    }
+    return pair;
+#else
+    return from_float<T>(low).bits | uint32_t{from_float<T>(high).bits} << 16;
+#endif
+  }
+};
+
+// Whether packs of `count` elements along `axis` are dense and aligned. Absent tensors pass.
+template <typename T>
+bool can_pack(const pk_tensor& tensor, int axis, int count) {
+  if (!tensor.data) return true;
+  const int64_t alignment = lesser(sizeof(T) * count, 16);
+  bool packs = reinterpret_cast<uintptr_t>(tensor.data) % alignment == 0;
+  for (int other = 0; other < 4; ++other) {
+    const int64_t stride = tensor.stride[other];
+    packs &= other == axis ? stride == 1 : stride * int64_t{sizeof(T)} % alignment == 0;
+  }
+  return packs;
+}
+
+__device__ inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+}  // namespace pk::cuda

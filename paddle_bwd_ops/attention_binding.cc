@@ -1,0 +1,200 @@
+// The three attention backward operators: our kernel on the CPU, Paddle's gradient on the GPU.
+#include "common/binding.h"
+#include "paddle/phi/api/ext/op_meta_info.h"
+#include "paddle_bwd_ops/attention.h"
+
+// Paddle exports these but ships no header for them. Paddle 2.6 lacks the second.
+namespace paddle::experimental {
+void flash_attn_grad(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& out,
+                     const Tensor& lse, const Tensor& seed_offset, const optional<Tensor>& mask,
+                     const Tensor& dout, float dropout, bool causal, Tensor* dq, Tensor* dk,
+                     Tensor* dv) __attribute__((weak));
+void flashmask_attention_grad(const Tensor& q, const Tensor& k, const Tensor& v,
+                              const Tensor& row_bounds, const Tensor& out, const Tensor& lse,
+                              const Tensor& seed_offset, const Tensor& dout, float dropout,
+                              bool causal, Tensor* dq, Tensor* dk, Tensor* dv)
+    __attribute__((weak));
+}  // namespace paddle::experimental
+
+namespace pk::binding {
+namespace {
+
+using In = const Tensor&;
+
+class Attention {
+ public:
+  Attention(const char* op, In q, In k, In v, In out, In lse, In seed_offset, In dout, float dropout,
+            bool causal)
+      : call_(op, "q", q), q_(q), k_(k), v_(v), out_(out), lse_(lse), seed_offset_(seed_offset),
+        dout_(dout), dropout_(dropout) {
+    const Shape queries = call_.shape("q", q, 4), keys = call_.shape("k", k, 4);
+    p_.batch = queries[0];
+    p_.queries = queries[1];
+    p_.heads = queries[2];
+    p_.head_size = queries[3];
+    p_.keys = keys[1];
+    p_.key_heads = keys[2];
+    p_.causal = causal;
+    require_divides_heads("k", p_.key_heads);
+    call_.require(dropout >= 0 && dropout < 1, "dropout must be in [0, 1), got ", dropout);
+    p_.q = call_.floats("q", q, queries);
+    p_.k = call_.typed("k", k, {p_.batch, p_.keys, p_.key_heads, p_.head_size}, q.dtype());
+    p_.v = call_.typed("v", v, keys, q.dtype());
+    p_.out = call_.floats("out", out, queries);
+    p_.dout = call_.floats("out_grad", dout, queries);
+    const int64_t padded = ceil_div(p_.queries, 128) * 128;  // As Paddle 2.6 returns it.
+    const int64_t rows = call_.shape("softmax_lse", lse, 3)[2] == padded ? padded : p_.queries;
+    p_.lse = call_.typed("softmax_lse", lse, {p_.batch, p_.heads, rows}, DataType::FLOAT32);
+  }
+
+  Tensors with_additive_mask(const paddle::optional<Tensor>& mask) {
+    if (mask) p_.mask = broadcast_mask(*mask);
+    if (!call_.on_gpu()) return on_cpu();
+    require_from_paddle(paddle::experimental::flash_attn_grad, "flash_attn_grad");
+    Tensors d(3);
+    paddle::experimental::flash_attn_grad(q_, k_, v_, out_, lse_, seed_offset_, mask, dout_, dropout_,
+                                          p_.causal, &d[0], &d[1], &d[2]);
+    return d;
+  }
+
+  Tensors with_flashmask(In bounds) {
+    const Shape shape = call_.shape("startend_row_indices", bounds, 4);
+    const int64_t count = shape[3];
+    call_.require(count == 2 || count == (p_.causal ? 1 : 4), "startend_row_indices must have ",
+                  p_.causal ? "1 or 2 columns when causal" : "2 or 4 columns when not causal",
+                  ", got ", count);
+    set_bounds("startend_row_indices", bounds, {p_.batch, shape[1], p_.keys, count});
+    return call_.on_gpu() ? flashmask_on_gpu(bounds) : on_cpu();
+  }
+
+  Tensors with_start_rows(In starts) {
+    const char* name = "attn_mask_start_row_indices";
+    set_bounds(name, starts, {p_.batch, call_.shape(name, starts, 3)[1], p_.keys});
+    if (!call_.on_gpu()) return on_cpu();
+    namespace api = paddle::experimental;
+    const Tensor column = api::reshape(starts, {p_.batch, p_.bound_heads, p_.keys, 1});
+    // FlashMask has no one-column form without causal; a second bound of 0 masks nothing more.
+    return flashmask_on_gpu(p_.causal ? column : api::concat({column, api::full_like(column, 0)}, 3));
+  }
+
+ private:
+  void require_divides_heads(const char* name, int64_t heads) const {
+    call_.require(heads > 0 && p_.heads % heads == 0, "the heads of ", name, " must divide q's ",
+                  p_.heads, ", got ", heads);
+  }
+
+  void require_from_paddle(bool present, const char* function) const {
+    call_.require(present, "on the GPU this needs Paddle's ", function,
+                  ", which the installed Paddle lacks; use Paddle 3, or CPU tensors");
+  }
+
+  // Leading axes beyond the last three together make up the batch.
+  pk_tensor broadcast_mask(In mask) const {
+    const Shape shape = mask.shape();
+    call_.require(shape.size() >= 4, "attn_mask must have at least 4 axes, got shape ", shape);
+    pk_tensor result = call_.floats("attn_mask", mask, shape);
+    Shape merged(shape.end() - 4, shape.end());
+    for (size_t axis = 0; axis + 4 < shape.size(); ++axis) merged[0] *= shape[axis];
+    const Shape full{p_.batch, p_.heads, p_.queries, p_.keys};
+    for (int64_t axis = 3, stride = 1; axis >= 0; stride *= merged[axis--]) {
+      call_.require(merged[axis] == 1 || merged[axis] == full[axis], "attn_mask must broadcast to ",
+                    full, ", got ", shape);
+      result.stride[axis] = merged[axis] == 1 ? 0 : stride;
+    }
+    return result;
+  }
+
+  void set_bounds(const char* name, In bounds, const Shape& shape) {
+    p_.bound_heads = shape[1];
+    p_.bound_count = shape.size() == 4 ? shape[3] : 1;
+    require_divides_heads(name, p_.bound_heads);
+    p_.row_bounds = call_.integers(name, bounds, shape);
+  }
+
+  Tensors flashmask_on_gpu(In bounds) const {
+    require_from_paddle(paddle::experimental::flashmask_attention_grad, "flashmask_attention_grad");
+    const Tensor narrow = bounds.dtype() == DataType::INT32 ? bounds : bounds.cast(DataType::INT32);
+    Tensors d(3);
+    paddle::experimental::flashmask_attention_grad(q_, k_, v_, narrow, out_, lse_, seed_offset_, dout_,
+                                                   dropout_, p_.causal, &d[0], &d[1], &d[2]);
+    return d;
+  }
+
+  Tensors on_cpu() {
+    call_.require(dropout_ == 0, "dropout must be 0 on the CPU, which cannot replay the GPU's ",
+                  "random stream, got ", dropout_);
+    const Tensors d{call_.empty_like(q_), call_.empty_like(k_), call_.empty_like(v_)};
+    p_.dq = view(d[0]);
+    p_.dk = view(d[1]);
+    p_.dv = view(d[2]);
+    call_.run<pk_attention_params>(pk_attention_backward_cpu, nullptr, p_);
+    return d;
+  }
+
+  const Call call_;
+  const Tensor q_, k_, v_, out_, lse_, seed_offset_, dout_;
+  const float dropout_;
+  pk_attention_params p_{};
+};
+
+Tensors dense(In q, In k, In v, In out, In lse, In seed_offset, const paddle::optional<Tensor>& mask,
+              In dout, float dropout, bool causal) {
+  return Attention("flash_attn_bwd", q, k, v, out, lse, seed_offset, dout, dropout, causal)
+      .with_additive_mask(mask);
+}
+
+Tensors flashmask(In q, In k, In v, In bounds, In out, In lse, In seed_offset, In dout, float dropout,
+                  bool causal) {
+  return Attention("flashmask_attn_bwd", q, k, v, out, lse, seed_offset, dout, dropout, causal)
+      .with_flashmask(bounds);
+}
+
+// attn_mask_start_row is only a hint for speed.
+Tensors start_rows(In q, In k, In v, In starts, In out, In lse, In seed_offset, In dout,
+                   float dropout, bool causal, int /*attn_mask_start_row*/) {
+  return Attention("flash_attn_with_sparse_mask_bwd", q, k, v, out, lse, seed_offset, dout, dropout,
+                   causal)
+      .with_start_rows(starts);
+}
+
+// Shape and dtype inference: the gradients are like q, k and v. Mask is the seventh input's type.
+template <typename Result, typename Input, typename Mask = Input>
+std::vector<Result> like_qkv(Input q, Input k, Input v, Input, Input, Input, Mask, Input) {
+  return {q, k, v};
+}
+
+constexpr auto kShapes = like_qkv<Shape, const Shape&>;
+constexpr auto kDtypes = like_qkv<DataType, const DataType&>;
+constexpr auto kDenseShapes = like_qkv<Shape, const Shape&, const paddle::optional<Shape>&>;
+constexpr auto kDenseDtypes = like_qkv<DataType, const DataType&, const paddle::optional<DataType>&>;
+
+}  // namespace
+}  // namespace pk::binding
+
+using namespace pk::binding;
+
+PD_BUILD_OP(flash_attn_bwd)
+    .Inputs({"q", "k", "v", "out", "softmax_lse", "seed_offset", paddle::Optional("attn_mask"),
+             "out_grad"})
+    .Outputs({"q_grad", "k_grad", "v_grad"})
+    .Attrs({"dropout: float", "causal: bool"})
+    .SetKernelFn(PD_KERNEL(dense))
+    .SetInferShapeFn(PD_INFER_SHAPE(*kDenseShapes))
+    .SetInferDtypeFn(PD_INFER_DTYPE(*kDenseDtypes));
+
+PD_BUILD_OP(flashmask_attn_bwd)
+    .Inputs({"q", "k", "v", "startend_row_indices", "out", "softmax_lse", "seed_offset", "out_grad"})
+    .Outputs({"q_grad", "k_grad", "v_grad"})
+    .Attrs({"dropout: float", "causal: bool"})
+    .SetKernelFn(PD_KERNEL(flashmask))
+    .SetInferShapeFn(PD_INFER_SHAPE(*kShapes))
+    .SetInferDtypeFn(PD_INFER_DTYPE(*kDtypes));
+
+PD_BUILD_OP(flash_attn_with_sparse_mask_bwd)
+    .Inputs({"q", "k", "v", "attn_mask_start_row_indices", "out", "softmax_lse", "seed_offset",
+             "out_grad"})
+    .Outputs({"q_grad", "k_grad", "v_grad"})
+    .Attrs({"dropout: float", "causal: bool", "attn_mask_start_row: int"})
+    .SetKernelFn(PD_KERNEL(start_rows))
+    .SetInferShapeFn(PD_INFER_SHAPE(*kShapes))
+    .SetInferDtypeFn(PD_INFER_DTYPE(*kDtypes));

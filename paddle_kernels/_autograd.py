@@ -1,0 +1,37 @@
+"""What the differentiable functions share, on top of Paddle's PyLayer."""
+
+from collections.abc import Iterable, Sequence
+
+import paddle
+from paddle import Tensor
+from paddle.autograd import PyLayerContext
+
+
+def needs_gradient(tensors: Iterable[Tensor | None]) -> bool:
+    return paddle.is_grad_enabled() and any(t is not None and not t.stop_gradient for t in tensors)
+
+
+def save(ctx: PyLayerContext, inputs: Sequence[Tensor | None], *others: Tensor | None) -> None:
+    """Saves a layer's tensor arguments, in order, and other tensors. Any may be None."""
+    tensors = [*inputs, *others]
+    ctx.present = [tensor is not None for tensor in tensors]
+    ctx.frozen = [tensor is not None and tensor.stop_gradient for tensor in inputs]
+    # The hooks that recompute installs refuse None.
+    ctx.save_for_backward(*(tensor for tensor in tensors if tensor is not None))
+
+
+def restore(ctx: PyLayerContext) -> list[Tensor]:
+    """Returns what `save` was given, None included."""
+    saved = iter(ctx.saved_tensor())
+    return [next(saved) if present else None for present in ctx.present]
+
+
+def select_gradients(ctx: PyLayerContext, gradients: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
+    """PyLayer wants nothing for an argument that was None, and None for a frozen one."""
+    slots = zip(gradients, ctx.frozen, ctx.present[: len(ctx.frozen)], strict=True)
+    return tuple(None if frozen else gradient for gradient, frozen, present in slots if present)
+
+
+def as_dtype(tensor: Tensor | None, dtype: paddle.dtype) -> Tensor:
+    """Unlike `astype`, never copies a tensor that already has the dtype."""
+    return tensor if tensor is None or tensor.dtype == dtype else tensor.astype(dtype)

@@ -1,0 +1,34 @@
+"""Calls operators that are registered with Paddle, in eager mode and in both kinds of graph."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import paddle
+from paddle import Tensor
+from paddle.base.layer_helper import LayerHelper
+from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
+
+# Paddle 3 has one entry for eager mode and its new graphs; Paddle 2.6 has the eager one alone.
+_run = getattr(paddle._C_ops, "_run_custom_op", paddle.base.core.eager._run_custom_op)
+
+
+def register(module_file: str) -> None:
+    """Registers the operators of the library that is installed beside a module."""
+    load_op_meta_info_and_register_op(str(Path(module_file).with_name("_native.so")))
+
+
+@paddle.jit.not_to_static
+def run_operator(
+    name: str,
+    inputs: Mapping[str, Tensor | None],
+    attributes: Mapping[str, object],
+    outputs: Sequence[str],
+) -> list[Tensor]:
+    """Inputs and attributes must be in their registered order."""
+    if paddle.framework.in_dynamic_or_pir_mode():
+        return _run(name, *inputs.values(), *attributes.values())
+    helper = LayerHelper(name)
+    results = {output: helper.create_variable(dtype="float32") for output in outputs}
+    given = {key: tensor for key, tensor in inputs.items() if tensor is not None}
+    helper.append_op(type=name, inputs=given, outputs=results, attrs=attributes)
+    return list(results.values())

@@ -1,0 +1,1 @@
+"""Compiles and installs the extensions. Importing it does not import Paddle."""

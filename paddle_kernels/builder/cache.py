@@ -1,0 +1,52 @@
+"""Build products that are made again only when what they were made from has changed."""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from .extensions import SOURCE_ROOT
+from .process import run
+from .toolchain import Toolchain
+
+
+def digest(parts: Iterable[object]) -> str:
+    return hashlib.sha256(repr(list(parts)).encode()).hexdigest()[:16]
+
+
+def with_headers(sources: Iterable[Path]) -> list[Path]:
+    """The sources, and the project's headers that they include directly or not."""
+    found = list(sources)
+    for path in found:
+        for name in re.findall(r'^#include "(.+)"', path.read_text("utf-8"), re.MULTILINE):
+            header = SOURCE_ROOT / name
+            if header.is_file() and header not in found:
+                found.append(header)
+    return found
+
+
+def refresh(product: Path, inputs: Iterable[Path], make: Callable[[], object]) -> bool:
+    """Calls `make` unless the product is current, and says whether it did."""
+    stamp = product.with_name(f"{product.name}.stamp")
+    current = digest(path.read_bytes() for path in inputs)
+    if product.exists() and stamp.exists() and stamp.read_text() == current:
+        return False
+    # The stamp goes first and returns last, so an interrupted product is never taken as current.
+    stamp.unlink(missing_ok=True)
+    product.parent.mkdir(parents=True, exist_ok=True)
+    make()
+    stamp.write_text(current)
+    return True
+
+
+def compile_kernel(source: Path, toolchain: Toolchain, build_dir: Path) -> Path:
+    command = toolchain.command(source)
+    settings = digest([source, command, toolchain.version(source)])
+    product = build_dir / "kernels" / f"{source.stem}-{settings}.o"
+    purpose = f"compiling {source.relative_to(SOURCE_ROOT)}"
+    refresh(
+        product,
+        with_headers([source]),
+        lambda: run([*command, "-c", source, "-o", product], purpose),
+    )
+    return product

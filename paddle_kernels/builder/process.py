@@ -1,0 +1,41 @@
+"""Child processes, and the error that the builder reports to its user."""
+
+import fcntl
+import os
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+
+class BuildError(Exception):
+    """Its message is all that the user needs; no traceback is shown."""
+
+
+def run(
+    command: Sequence[str | Path],
+    purpose: str,
+    cwd: Path | None = None,
+    env: Mapping[str, str] | None = None,
+) -> str:
+    """Returns what the command printed, or raises with it."""
+    try:
+        return subprocess.check_output(
+            command, cwd=cwd, env=env, stderr=subprocess.STDOUT, text=True, errors="replace"
+        )
+    except subprocess.CalledProcessError as error:
+        raise BuildError(f"{purpose} failed (status {error.returncode}):\n{error.output}") from None
+    except OSError as error:
+        raise BuildError(f"{purpose} failed: cannot run {command[0]}: {error.strerror}") from None
+
+
+@contextmanager
+def locked(directory: Path) -> Iterator[None]:
+    """Creates and locks a directory. The lock ends with the process, however that ends."""
+    directory.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)

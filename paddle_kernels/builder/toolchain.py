@@ -1,0 +1,113 @@
+"""Finds the compilers, and decides the architectures and flags."""
+
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from .extensions import SOURCE_ROOT
+from .process import BuildError, run
+
+DEFAULT_ARCHITECTURES = (75, 80, 90)
+LEAST_ARCHITECTURE = 70
+_BYTES_PER_JOB = 2 << 30
+
+
+@dataclass(frozen=True)
+class Cuda:
+    home: Path
+    version: str
+    architectures: tuple[int, ...]  # Ascending; 90 is sm_90.
+
+    @property
+    def nvcc(self) -> str:
+        return str(self.home / "bin" / "nvcc")
+
+    @property
+    def defines(self) -> list[str]:
+        return [f"-DPK_NEWEST_SM={self.architectures[-1]}"]
+
+    def command(self) -> list[str]:
+        newest = self.architectures[-1]
+        return [
+            self.nvcc,
+            *("-std=c++17", "-O3", "--extended-lambda", "--expt-relaxed-constexpr"),
+            "-Xcompiler=-fPIC,-fvisibility=hidden",
+            *(f"-gencode=arch=compute_{sm},code=sm_{sm}" for sm in self.architectures),
+            f"-gencode=arch=compute_{newest},code=compute_{newest}",  # PTX, for newer GPUs.
+            *self.defines,
+        ]
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    cxx: tuple[str, ...]
+    cxx_version: str
+    cuda: Cuda | None
+
+    def command(self, source: Path) -> list[str]:
+        """Compiles a kernel source, given `-c SOURCE -o OBJECT` after it."""
+        if self.cuda and source.suffix == ".cu":
+            return [*self.cuda.command(), f"-I{SOURCE_ROOT}"]
+        return [
+            *self.cxx,
+            *("-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-pthread", "-fopenmp-simd"),
+            # Lets loops with comparisons and square roots vectorise; values are not affected.
+            *("-fno-trapping-math", "-fno-math-errno"),
+            f"-I{SOURCE_ROOT}",
+        ]
+
+    def version(self, source: Path) -> str:
+        return self.cuda.version if self.cuda and source.suffix == ".cu" else self.cxx_version
+
+
+def find_toolchain(cuda: Cuda | None) -> Toolchain:
+    cxx = tuple(shlex.split(os.environ.get("CXX") or "c++"))
+    if not shutil.which(cxx[0]):
+        raise BuildError(f"no C++ compiler: {cxx[0]} was not found. Install g++, or set CXX.")
+    return Toolchain(cxx, run([*cxx, "--version"], "asking the C++ compiler's version"), cuda)
+
+
+def find_cuda(present: Iterable[int]) -> Cuda:
+    """`present` holds the architectures of this machine's GPUs."""
+    architectures = choose_architectures(os.environ.get("PADDLE_CUDA_ARCH_LIST", ""), present)
+    if home := os.environ.get("CUDA_HOME"):
+        nvcc, searched = shutil.which(Path(home, "bin", "nvcc")), f"under CUDA_HOME ({home})"
+    else:
+        nvcc = shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
+        searched = "on PATH or under /usr/local/cuda"
+    if not nvcc:
+        raise BuildError(
+            f"the GPU kernels need nvcc, which was not found {searched}. Install the CUDA toolkit "
+            "and set CUDA_HOME to it, or install the CPU-only paddlepaddle."
+        )
+    # The nvcc on PATH may be a wrapper script, so ask it where it really lives.
+    plan = run([nvcc, "--dryrun", "-E", "-x", "cu", os.devnull], "asking nvcc for its location")
+    binaries = re.findall(r"^#\$ _HERE_=(.*)$", plan, re.MULTILINE)[0]
+    version = run([nvcc, "--version"], "asking nvcc's version")
+    return Cuda(Path(binaries).resolve().parent, version, architectures)
+
+
+def choose_architectures(setting: str, present: Iterable[int]) -> tuple[int, ...]:
+    """The setting ("8.0;9.0" or "80 90") wins over the GPUs present, and those over the default."""
+    listed = []
+    for word in re.findall(r"[^\s;,]+", setting):
+        match = re.fullmatch(r"(\d+)\.?(\d)(\+PTX)?", word)
+        if not match:
+            raise BuildError(f'PADDLE_CUDA_ARCH_LIST must be like "8.0;9.0", got {word!r} in it')
+        listed.append(int(match[1] + match[2]))
+    architectures = tuple(sorted(set(listed or present))) or DEFAULT_ARCHITECTURES
+    if architectures[0] < LEAST_ARCHITECTURE:
+        raise BuildError(
+            f"the kernels need sm_{LEAST_ARCHITECTURE} or newer, got sm_{architectures[0]}; "
+            "set PADDLE_CUDA_ARCH_LIST to leave it out"
+        )
+    return architectures
+
+
+def default_jobs() -> int:
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return max(1, min(len(os.sched_getaffinity(0)), memory // _BYTES_PER_JOB))

@@ -1,0 +1,3 @@
+#include "selective_scan/scan_launch.cuh"
+
+template struct pk::scan::ScanFor<float>;

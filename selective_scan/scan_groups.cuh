@@ -1,0 +1,88 @@
+// The small kernels around the scan: before it, B and C are packed into fp32 quads, whatever their
+// dtype, strides and kind; after its backward, the blocks' partial sums are added in a fixed order.
+#pragma once
+
+#include "selective_scan/scan_pass.cuh"
+
+namespace pk::scan {
+
+// A thread packs one state of one quad.
+template <typename Number>
+__global__ void pack_quads(const Pass<Number> pass, Quad<Number>* quads) {
+  const pk_scan_params& p = pass.p;
+  const int64_t index = cuda::global_thread() / kSliceStates, per_row = pass.tiles * kTileQuads;
+  const int64_t row = index / per_row, b = row / p.groups, g = row - b * p.groups;
+  if (b >= p.batch) return;
+  const int n = threadIdx.x % kSliceStates, state = pass.first_state + n;
+  Four<Number> B{}, C{};
+  Four<float> reset{};
+#pragma unroll
+  for (int k = 0; k < kQuadSteps; ++k) {
+    const int64_t t = step_in_memory(p, pass.tiles, (index - row * per_row) * kQuadSteps + k);
+    if (t >= p.length || state >= p.states) continue;
+    B[k] = step_factor<Number>(p.B, p.B_constant, b, g, state, t);
+    C[k] = step_factor<Number>(p.C, p.C_constant, b, g, state, t) * kOutputWeight<Number>;
+    if (n == 0) reset[k] = reset_at(p, b, t);
+  }
+  quads[index].B[n] = B;
+  quads[index].C[n] = C;
+  if (n == 0) quads[index].reset = reset;
+}
+
+// A thread adds dB or dC of one state and one quad over the strips of a group.
+template <typename Number>
+__global__ void add_step_sums(const Pass<Number> pass) {
+  const pk_scan_params& p = pass.p;
+  const int64_t index = cuda::global_thread() / (2 * kSliceStates), per_row = pass.tiles * kTileQuads;
+  const int64_t row = index / per_row, b = row / p.groups, g = row - b * p.groups;
+  const int slot = threadIdx.x % (2 * kSliceStates), state = pass.first_state + slot / 2;
+  const bool is_dC = slot % 2;
+  if (b >= p.batch || state >= p.states || (is_dC ? p.C_constant : p.B_constant)) return;
+  const OctetSums<Number>* strips = pass.step_sums + index / 2 * pass.group_strips;
+  Four<Number> total{};
+#pragma unroll 8
+  for (int strip = 0; strip < pass.group_strips; ++strip) {
+    const Four<Number> more = strips[strip].quads[index % 2][slot];
+#pragma unroll
+    for (int k = 0; k < kQuadSteps; ++k) total[k] += more[k];
+  }
+#pragma unroll
+  for (int k = 0; k < kQuadSteps; ++k) {
+    const int64_t t = step_in_memory(p, pass.tiles, (index - row * per_row) * kQuadSteps + k);
+    if (t >= p.length) continue;
+    if (is_dC) {
+      write_step(total[k] * kOutputWeight<Number>, p.dC, b, g, state, t);
+    } else {
+      write_step(total[k], p.dB, b, g, state, t);
+    }
+  }
+}
+
+// Stores one column of the summed Pass::parameter_sums.
+template <typename Number, bool kConstant>
+struct StoreParameterGradient {
+  pk_scan_params p;
+  int first_state;
+
+  __device__ void operator()(int64_t column, float sum) const {
+    using Slots = ParameterSlots<Number, kConstant>;
+    const int64_t slot = column / p.channels, c = column - slot * p.channels;
+    if (slot == Slots::kD) return write(sum, p.dD, c);
+    if (slot == Slots::kBias) return write(sum, p.ddelta_bias, c);
+    const int within = int(slot - Slots::kA) % Slots::kPerTensor;
+    const int state = first_state + within / Slots::kParts;
+    const auto store = [&](const pk_tensor& gradient) {
+      if constexpr (kIsComplex<Number>) {
+        reinterpret_cast<float*>(address<Complex>(gradient, c, state))[within % 2] = sum;
+      } else {
+        write(sum, gradient, c, state);
+      }
+    };
+    if (state >= p.states) return;
+    if (slot < Slots::kB) return store(p.dA);
+    if (slot < Slots::kC && p.B_constant) return store(p.dB);
+    if (slot >= Slots::kC && p.C_constant) return store(p.dC);
+  }
+};
+
+}  // namespace pk::scan
