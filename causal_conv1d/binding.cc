@@ -32,7 +32,7 @@ pk_conv_params inputs(const Call& call, const Tensor& x, const Tensor& weight, c
   call.require(!seq_idx.defined() || !initial_states.defined(),
                "initial_states must be None when seq_idx is given");
   p.seq_idx = call.integers("seq_idx", seq_idx, {p.batch, p.length});
-  p.initial_states = call.floats("initial_states", initial_states, state_shape(p));
+  p.initial_states = call.typed("initial_states", initial_states, state_shape(p), x.dtype());
   return p;
 }
 
@@ -58,8 +58,7 @@ Tensors backward(const Tensor& x, const Tensor& weight, const Tensor& bias, cons
   if (!dx.defined()) dx = call.empty_in_layout_of(x);
   p.dx = call.typed("dx", dx, x.shape(), x.dtype());
   const Tensor dweight = call.empty_like(weight), dbias = call.empty_like(bias);
-  const DataType state_dtype = initial_states.defined() ? initial_states.dtype() : x.dtype();
-  const Tensor dinitial = return_dinitial_states ? call.empty(state_shape(p), state_dtype) : Tensor();
+  const Tensor dinitial = return_dinitial_states ? call.empty(state_shape(p), x.dtype()) : Tensor();
   p.dweight = view(dweight);
   p.dbias = view(dbias);
   p.dinitial_states = view(dinitial);
@@ -91,6 +90,7 @@ Tensor update(const Tensor& x, const Tensor& conv_state, const Tensor& weight, c
 
 PYBIND11_MODULE(_native, module) {
   using namespace pybind11::literals;
+  translate_errors();
   module.def("causal_conv1d_fwd", &forward, "x"_a, "weight"_a, "bias"_a, "seq_idx"_a,
              "initial_states"_a, "final_states_out"_a, "silu"_a);
   module.def("causal_conv1d_bwd", &backward, "x"_a, "weight"_a, "bias"_a, "dout"_a, "seq_idx"_a,

@@ -17,11 +17,11 @@ typedef struct pk_conv_params {
   pk_tensor weight;          // (channels, width)
   pk_tensor bias;            // (channels), optional.
   pk_tensor seq_idx;         // (batch, length) integers, optional; not with initial_states.
-  pk_tensor initial_states;  // (batch, channels, width - 1), optional.
+  pk_tensor initial_states;  // (batch, channels, width - 1), in x's dtype, optional.
   pk_tensor out;             // Like x, in its dtype.
   pk_tensor final_states;    // Optional: the last width - 1 inputs. May be initial_states.
 
-  pk_tensor dout, dx;  // In x's dtype; fastest in its layout.
+  pk_tensor dout, dx;                        // In x's dtype; fastest in its layout.
   pk_tensor dfinal_states, dinitial_states;  // Optional.
   pk_tensor dweight, dbias;                  // Overwritten; dbias is optional.
 } pk_conv_params;
@@ -33,7 +33,7 @@ typedef struct pk_conv_update_params {
   int64_t silu;
   pk_tensor x, weight, bias, out;  // As above.
   pk_tensor state;                 // (slots, channels, state_length), newest entry last.
-  pk_tensor cache_seqlens;  // (batch), optional: makes the state a ring, next written there.
+  pk_tensor cache_seqlens;         // (batch), optional: makes the state a ring, next written there.
   pk_tensor state_indices;  // (batch), optional: each row's slot. Outside the pool, out is 0.
 } pk_conv_update_params;
 

@@ -1,207 +1,260 @@
 // The convolution where a channel's steps are adjacent.
 //
-// A warp owns a segment of one channel, and each lane a span of 8 steps at a time. Spans are cut
-// where x's address is aligned, not at multiples of 8 steps, so any length gets vector accesses.
-// A lane reads the steps around its span again, from L1, and so depends on no other lane.
+// Each row is cut into spans of 8 steps. A warp owns one channel, and its lanes take consecutive
+// spans of that channel through all batch rows, so short rows fill a warp too. Spans are cut where
+// x's address is aligned, so any length gets vector accesses. A lane reads the steps around its
+// span again, from L1, and so depends on no other lane.
 #include "causal_conv1d/conv_filter.cuh"
 
 namespace pk::cuda {
 namespace {
 
-constexpr int kSpan = 8, kWarpSteps = kSpan * kWarp, kThreads = 128;
-constexpr int kForwardSteps = 4 * kWarpSteps, kBackwardSteps = 8 * kWarpSteps;
+constexpr int kSpan = 8, kThreads = 128;
+constexpr int kForwardRounds = 4, kBackwardRounds = 16;  // Spans for each lane.
 
-// One channel of one tensor; steps count from the start of the warp's segment.
-template <typename T>
-class Row {
- public:
-  __device__ Row(const pk_tensor& tensor, int64_t batch, int64_t channel, int64_t origin, int begin,
-                 int end)
-      : data_(address<T>(tensor, batch, channel, origin)),
-        stride_(tensor.stride[2]),
-        begin_(begin),
-        end_(end),
-        aligned_(stride_ == 1 && reinterpret_cast<uintptr_t>(data_) % 16 == 0) {}
-
-  // Steps outside the row read as zero.
-  template <int kCount>
-  __device__ Pack<T, kCount> load(int step) const {
-    if (is_whole(step, kCount)) return Pack<T, kCount>::load(data_ + step);
-    if (step + kCount <= begin_ || step >= end_) return {};
-    return Pack<T, kCount>::gather(data_ + step * stride_, stride_,
-                                   [&](int i) { return contains(step + i); });
+// A lane's place in the spans of its channel.
+struct Cursor {
+  __device__ Cursor(const pk_conv_params& p, unsigned row_spans, int rounds)
+      : row_spans(row_spans) {
+    const int64_t warp = global_thread() / kWarp;
+    share = warp / p.channels;
+    channel = warp - share * p.channels;
+    const int64_t first = share * rounds * kWarp + threadIdx.x % kWarp;
+    batch = first / row_spans;
+    span = first - batch * row_spans;
   }
 
-  __device__ void store(int step, const float* values) const {
+  __device__ void advance() {
+    batch += kWarp / row_spans;
+    span += kWarp % row_spans;
+    if (span >= row_spans) span -= row_spans, ++batch;
+  }
+
+  template <typename T>
+  __device__ void prefetch(const pk_tensor& tensor) const {
+    prefetch_to_l2(address<T>(tensor, 0, channel) + batch * tensor.stride[0] +
+                   int64_t{span} * kSpan);
+  }
+
+  int64_t share, channel, batch;
+  unsigned span, row_spans;
+};
+
+// A span, and the kTaps steps on either side. Steps outside the row read as zero. kWhole promises
+// that every span is whole and aligned in all tensors, and that there are no initial states.
+template <typename T, int kTaps, bool kWhole>
+class Span {
+ public:
+  __device__ Span(const pk_conv_params& p, const Cursor& at)
+      : batch(at.batch), channel(at.channel), start(int64_t{at.span} * kSpan) {
+    if constexpr (kWhole) {
+      has_before_ = at.span > 0;
+      has_after_ = at.span + 1 < at.row_spans;
+    } else {
+      start -= reinterpret_cast<uintptr_t>(address<T>(p.x, batch, channel)) % 16 / sizeof(T);
+      const int begin = kTaps - lesser(start, kTaps);
+      const int end = kTaps + lesser(p.length - start, kSpan + kTaps);
+      inside_ = ((1u << max(end, 0)) - 1) >> begin << begin;
+    }
+  }
+
+  __device__ T* in(const pk_tensor& tensor) const {
+    return address<T>(tensor, 0, channel) + batch * tensor.stride[0] + start;
+  }
+
+  template <int kFirst, int kCount>
+  __device__ Pack<T, kCount> load(const T* span) const {
+    if constexpr (kWhole) {
+      const bool exists = kFirst == 0 || (kFirst < 0 ? has_before_ : has_after_);
+      return exists ? Pack<T, kCount>::load(span + kFirst) : Pack<T, kCount>{};
+    }
+    const unsigned wanted = steps<kFirst, kCount>();
+    if (is_whole<kCount>(wanted, span)) return Pack<T, kCount>::load(span + kFirst);
+    if (!wanted) return {};
+    return Pack<T, kCount>::gather(span + kFirst, [&](int i) { return wanted >> i & 1; });
+  }
+
+  __device__ Pack<T, kTaps> load_before(const pk_conv_params& p) const {
+    if (kWhole || !p.initial_states.data || start >= kTaps) return load<-kTaps, kTaps>(in(p.x));
+    return with_history<kTaps>(p, -kTaps);
+  }
+
+  __device__ Pack<T, kSpan> load_inputs(const pk_conv_params& p) const {
+    if (kWhole || !p.initial_states.data || start >= 0) return load<0, kSpan>(in(p.x));
+    return with_history<kSpan>(p, 0);
+  }
+
+  __device__ void store(T* span, const float* values) const {
     const auto pack = Pack<T, kSpan>::rounded(values);
-    if (is_whole(step, kSpan)) return pack.store(data_ + step);
+    const unsigned wanted = steps<0, kSpan>();
+    if (kWhole || is_whole<kSpan>(wanted, span)) return pack.store(span);
 #pragma unroll
     for (int i = 0; i < kSpan; ++i) {
-      if (contains(step + i)) data_[(step + i) * stride_] = pack.element(i);
+      if (wanted >> i & 1) span[i] = pack.element(i);
     }
   }
+
+  int64_t batch, channel, start;
 
  private:
-  __device__ bool contains(int step) const { return step >= begin_ && step < end_; }
-  __device__ bool is_whole(int step, int count) const {
-    return aligned_ && step >= begin_ && step + count <= end_;
+  template <int kFirst, int kCount>
+  __device__ unsigned steps() const {
+    return inside_ >> (kTaps + kFirst) & ((1u << kCount) - 1);
   }
 
-  T* data_;
-  int64_t stride_;
-  int begin_, end_;
-  bool aligned_;
-};
-
-template <typename T>
-struct Segment {
-  __device__ Segment(const pk_conv_params& p, int segments, int steps) {
-    const int64_t warp = global_thread() / kWarp, row = warp / segments;
-    index = warp - row * segments;
-    batch = row / p.channels;
-    channel = row - batch * p.channels;
-    const auto start = reinterpret_cast<uintptr_t>(address<T>(p.x, batch, channel));
-    const int lead = p.x.stride[2] == 1 ? start % 16 / sizeof(T) : 0;
-    origin = int64_t{index} * steps - lead;
-    row_begin = -lesser(origin, steps);
-    row_end = lesser(p.length - origin, 2 * steps);
-    end = min(row_end, steps);
+  template <int kCount>
+  __device__ static bool is_whole(unsigned steps, const T* span) {
+    return steps == (1u << kCount) - 1 && reinterpret_cast<uintptr_t>(span) % 16 == 0;
   }
 
-  __device__ Row<T> of(const pk_tensor& tensor) const {
-    return Row<T>(tensor, batch, channel, origin, row_begin, row_end);
-  }
-
-  // Unpacks the inputs from kTaps steps before a span to its end.
-  template <int kTaps>
-  __device__ void unpack(const pk_conv_params& p, int step, Pack<T, kTaps> before,
-                         Pack<T, kSpan> span, float* window) const {
+  // A loop that stays rolled keeps this rare case from costing the common one registers.
+  template <int kCount>
+  __device__ Pack<T, kCount> with_history(const pk_conv_params& p, int first) const {
+    float values[kCount] = {};
+#pragma unroll 1
+    for (int64_t t = start + first; t < start + first + kCount; ++t) {
 #pragma unroll
-    for (int i = 0; i < kTaps + kSpan; ++i) window[i] = i < kTaps ? before[i] : span[i - kTaps];
-    if (p.initial_states.data && step - kTaps < row_begin) {
-#pragma unroll
-      for (int i = 1; i < kTaps + kSpan; ++i) {
-        const int t = step - kTaps + i - row_begin;
-        if (t < 0) window[i] = conv::input_at(p, batch, channel, t);
-      }
+      for (int i = 0; i + 1 < kCount; ++i) values[i] = values[i + 1];
+      values[kCount - 1] = t < p.length ? conv::input_at(p, batch, channel, t) : 0;
     }
+    return Pack<T, kCount>::rounded(values);
   }
 
-  int64_t batch, channel, origin;
-  int index, row_begin, row_end, end;
+  bool has_before_ = false, has_after_ = false;
+  unsigned inside_ = 0;  // A bit for each step from -kTaps on.
 };
 
-template <typename T, int kTaps, bool kPacked>
+template <typename T, int kTaps, bool kGeneral, bool kWhole>
 __global__ __launch_bounds__(kThreads) void conv_forward_channel_first(pk_conv_params p,
-                                                                       int segments) {
-  constexpr int kInFlight = 2;
-  const Segment<T> segment(p, segments, kForwardSteps);
-  if (segment.batch >= p.batch) return;
-  const Row<T> x = segment.of(p.x), out = segment.of(p.out);
-  const auto filter = Filter<kTaps>::load(p, segment.channel);
-  for (int first = threadIdx.x % kWarp * kSpan; first < segment.end;
-       first += kInFlight * kWarpSteps) {
-    Pack<T, kSpan> spans[kInFlight];
-    Pack<T, kTaps> before[kInFlight];
+                                                                       unsigned row_spans) {
+  Cursor cursor(p, row_spans, kForwardRounds);
+  if (cursor.batch >= p.batch) return;
+  cursor.prefetch<T>(p.x);
+  const auto filter = Filter<kTaps>::load(p, cursor.channel);
+#pragma unroll 1
+  for (int round = 0; round < kForwardRounds && cursor.batch < p.batch; ++round) {
+    const Span<T, kTaps, kWhole> span(p, cursor);
+    cursor.advance();
+    if (round + 1 < kForwardRounds && cursor.batch < p.batch) cursor.prefetch<T>(p.x);
+    const auto x = span.load_inputs(p);
+    const auto before = span.load_before(p);
+    float window[kTaps + kSpan], values[kSpan];
+    before.unpack(window);
+    x.unpack(window + kTaps);
+    TapMasks<kTaps, kGeneral> masks(p, span.batch, span.start);
 #pragma unroll
-    for (int j = 0; j < kInFlight; ++j) {
-      spans[j] = x.template load<kSpan>(first + j * kWarpSteps);
-      before[j] = x.template load<kTaps>(first + j * kWarpSteps - kTaps);
+    for (int i = 0; i < kSpan; ++i) {
+      const unsigned taps = masks.next(span.start + i);
+      values[i] = taps ? filter(window + i + 1, taps) : 0.f;
     }
+    if (uses_silu<kGeneral>(p)) {
 #pragma unroll
-    for (int j = 0; j < kInFlight; ++j) {
-      const int step = first + j * kWarpSteps;
-      if (step >= segment.end) break;
-      float window[kTaps + kSpan], values[kSpan];
-      segment.unpack(p, step, before[j], spans[j], window);
-      TapMasks<kTaps, kPacked> masks(p, segment.batch, segment.origin + step);
-#pragma unroll
-      for (int i = 0; i < kSpan; ++i) {
-        const unsigned taps = masks.next(segment.origin + step + i);
-        values[i] = masks.is_padding(taps) ? 0.f : filter(window + i + 1, taps);
-        if (p.silu) values[i] = silu(values[i]);
-      }
-      out.store(step, values);
+      for (int i = 0; i < kSpan; ++i) values[i] = silu(values[i]);
     }
+    span.store(span.in(p.out), values);
   }
 }
 
 // With dy = dout * act'(output before activation), recomputed for the span and kTaps - 1 further:
 //   dx[t] = sum over k of weight[k] * dy[t + kTaps - 1 - k]
 //   dweight[k] = sum over t of dy[t] * x[t - (kTaps - 1) + k]
-template <typename T, int kTaps, bool kPacked>
-__global__ __launch_bounds__(kThreads) void conv_backward_channel_first(pk_conv_params p,
-                                                                        int segments,
-                                                                        float* partials) {
-  const Segment<T> segment(p, segments, kBackwardSteps);
-  if (segment.batch >= p.batch) return;
-  const Row<T> x = segment.of(p.x), dout = segment.of(p.dout), dx = segment.of(p.dx);
-  const auto filter = Filter<kTaps>::load(p, segment.channel);
+template <typename T, int kTaps, bool kGeneral, bool kWhole>
+__global__ __launch_bounds__(kThreads, kGeneral ? 1 : 8) void conv_backward_channel_first(
+    pk_conv_params p, unsigned row_spans, int64_t shares, float* partials) {
+  constexpr int kOutputs = kSpan + kTaps - 1;
+  Cursor cursor(p, row_spans, kBackwardRounds);
+  if (cursor.share >= shares) return;
+  const auto filter = Filter<kTaps>::load(p, cursor.channel);
   Filter<kTaps> sums{};
-  for (int step = threadIdx.x % kWarp * kSpan; step < segment.end; step += kWarpSteps) {
-    const auto span = x.template load<kSpan>(step), dspan = dout.template load<kSpan>(step);
-    const auto before = x.template load<kTaps>(step - kTaps);
-    const auto after = x.template load<kTaps>(step + kSpan);
-    const auto dafter = dout.template load<kTaps>(step + kSpan);
-    float window[kTaps + kSpan + kTaps], gradients[kSpan] = {};
-    segment.unpack(p, step, before, span, window);
+#pragma unroll 1
+  for (int round = 0; round < kBackwardRounds && cursor.batch < p.batch; ++round) {
+    const Span<T, kTaps, kWhole> span(p, cursor);
+    cursor.advance();
+    if (round + 1 < kBackwardRounds && cursor.batch < p.batch) {
+      cursor.prefetch<T>(p.x);
+      cursor.prefetch<T>(p.dout);
+    }
+    const auto x = span.load_inputs(p);
+    const auto dout = span.template load<0, kSpan>(span.in(p.dout));
+    const auto before = span.load_before(p);
+    const auto after = span.template load<kSpan, kTaps>(span.in(p.x));
+    const auto dafter = span.template load<kSpan, kTaps>(span.in(p.dout));
+    float window[kTaps + kSpan + kTaps], dy[kSpan + kTaps], dx[kSpan] = {};
+    before.unpack(window);
+    x.unpack(window + kTaps);
+    after.unpack(window + kTaps + kSpan);
+    dout.unpack(dy);
+    dafter.unpack(dy + kSpan);
+    TapMasks<kTaps, kGeneral> masks(p, span.batch, span.start);
+    unsigned taps[kOutputs];
 #pragma unroll
-    for (int i = 0; i < kTaps; ++i) window[kTaps + kSpan + i] = after[i];
-    TapMasks<kTaps, kPacked> masks(p, segment.batch, segment.origin + step);
+    for (int i = 0; i < kOutputs; ++i) taps[i] = masks.next(span.start + i);
+    if (uses_silu<kGeneral>(p)) {
 #pragma unroll
-    for (int i = 0; i < kSpan + kTaps - 1; ++i) {
-      const unsigned taps = masks.next(segment.origin + step + i);
-      float dy = masks.is_padding(taps) ? 0.f : i < kSpan ? dspan[i] : dafter[i - kSpan];
-      if (p.silu) dy *= silu_slope(filter(window + i + 1, taps));
-      if (i < kSpan) sums.bias += dy;
+      for (int i = 0; i < kOutputs; ++i) dy[i] *= silu_slope(filter(window + i + 1, taps[i]));
+    }
+#pragma unroll
+    for (int i = 0; i < kOutputs; ++i) {
+      if (i < kSpan && taps[i]) sums.bias += dy[i];
 #pragma unroll
       for (int k = 0; k < kTaps; ++k) {
-        if (!(taps >> k & 1)) continue;
+        if (!(taps[i] >> k & 1)) continue;
         const int input = i - (kTaps - 1) + k;
-        if (input >= 0 && input < kSpan) gradients[input] += filter.weight[k] * dy;
-        if (i < kSpan) sums.weight[k] += dy * window[i + 1 + k];
+        if (input >= 0 && input < kSpan) dx[input] += filter.weight[k] * dy[i];
+        if (i < kSpan) sums.weight[k] += dy[i] * window[i + 1 + k];
       }
     }
-    dx.store(step, gradients);
+    span.store(span.in(p.dx), dx);
   }
   sums.bias = sum_lanes(sums.bias);
 #pragma unroll
   for (int k = 0; k < kTaps; ++k) sums.weight[k] = sum_lanes(sums.weight[k]);
-  if (threadIdx.x % kWarp == 0) {
-    write_partials(p, sums, partials, segment.batch * segments + segment.index, segment.channel);
-  }
+  if (threadIdx.x % kWarp == 0) write_partials(p, sums, partials, cursor.share, cursor.channel);
 }
 
 // A row that starts off alignment begins partway into its first span.
-int64_t segment_count(const pk_conv_params& p, int steps) {
-  const bool aligned =
-      p.x.dtype == PK_FLOAT32 ? can_pack<float>(p.x, 2, kSpan) : can_pack<Half>(p.x, 2, kSpan);
-  return ceil_div(p.length + (aligned ? 0 : kSpan - 1), steps);
+int64_t spans_per_row(const pk_conv_params& p) {
+  return ceil_div(p.length + (can_pack(p.x, 2, kSpan) ? 0 : kSpan - 1), kSpan);
 }
 
-Grid warp_per_segment(const pk_conv_params& p, int64_t segments) {
-  return {ceil_div(p.batch * p.channels * segments, kThreads / kWarp), kThreads};
+int64_t warps_per_channel(const pk_conv_params& p, int rounds) {
+  return ceil_div(p.batch * spans_per_row(p), rounds * kWarp);
+}
+
+Grid grid(const pk_conv_params& p, int rounds) {
+  return {ceil_div(p.channels * warps_per_channel(p, rounds), kThreads / kWarp), kThreads};
+}
+
+template <typename Body>
+int dispatch_spans(const pk_conv_params& p, const Body& body) {
+  bool whole = p.length % kSpan == 0 && !p.initial_states.data;
+  for (const pk_tensor& tensor : {p.x, p.out, p.dout, p.dx}) whole &= can_pack(tensor, 2, kSpan);
+  return dispatch_conv(p, [&](auto type, auto taps, auto general) {
+    if constexpr (!general()) {
+      if (whole) return body(type, taps, general, std::true_type{});
+    }
+    return body(type, taps, general, std::false_type{});
+  });
 }
 
 }  // namespace
 
 int ChannelFirstConv::forward(const pk_conv_params& p, const pk_launch* context) {
-  const int64_t segments = segment_count(p, kForwardSteps);
-  return dispatch_conv(p, [&](auto type, auto taps, auto packed) {
-    return launch(conv_forward_channel_first<decltype(type), taps(), packed()>,
-                  warp_per_segment(p, segments), context, p, segments);
+  return dispatch_spans(p, [&](auto type, auto taps, auto general, auto whole) {
+    return launch(conv_forward_channel_first<decltype(type), taps(), general(), whole()>,
+                  grid(p, kForwardRounds), context, p, spans_per_row(p));
   });
 }
 
-int64_t ChannelFirstConv::backward_segments(const pk_conv_params& p) {
-  return segment_count(p, kBackwardSteps);
+int64_t ChannelFirstConv::partial_rows(const pk_conv_params& p) {
+  return warps_per_channel(p, kBackwardRounds);
 }
 
 int ChannelFirstConv::backward(const pk_conv_params& p, float* partials, const pk_launch* context) {
-  const int64_t segments = backward_segments(p);
-  return dispatch_conv(p, [&](auto type, auto taps, auto packed) {
-    return launch(conv_backward_channel_first<decltype(type), taps(), packed()>,
-                  warp_per_segment(p, segments), context, p, segments, partials);
+  return dispatch_spans(p, [&](auto type, auto taps, auto general, auto whole) {
+    return launch(conv_backward_channel_first<decltype(type), taps(), general(), whole()>,
+                  grid(p, kBackwardRounds), context, p, spans_per_row(p), partial_rows(p),
+                  partials);
   });
 }
 

@@ -1,4 +1,4 @@
-// The convolution where a step's channels are adjacent.
+// The convolution where a step's channels are adjacent; with kVector = 1, for any strides.
 //
 // A thread owns kVector neighbouring channels and walks a segment of steps with a sliding window
 // in registers. It loads kAhead steps before it uses the first, to keep enough bytes in flight.
@@ -8,7 +8,8 @@ namespace pk::cuda {
 namespace {
 
 constexpr int kThreads = 128, kAhead = 8;
-constexpr int kForwardSteps = 32, kBackwardSteps = 64;
+constexpr int kForwardVector = 4, kBackwardVector = 2;  // More would cost too many registers.
+constexpr int kForwardSteps = 16, kBackwardSteps = 128;
 
 template <typename T, int kTaps, int kVector>
 struct Walker {
@@ -37,17 +38,22 @@ struct Walker {
 #pragma unroll
     for (int k = 1; k < kTaps; ++k) {
 #pragma unroll
-      for (int v = 0; v < kVector; ++v) window[v][k] = conv::input_at(p, batch, channel + v, k - kTaps);
+      for (int v = 0; v < kVector; ++v)
+        window[v][k] = conv::input_at(p, batch, channel + v, k - kTaps);
     }
   }
 
   // Loads kAhead steps from `first`, and zeros from `end` on; both count from the segment's start.
+  template <bool kInterior>
   __device__ void load(const pk_tensor& tensor, int first, int end, Values* ahead) const {
     const T* from = at(tensor, first);
 #pragma unroll
     for (int i = 0; i < kAhead; ++i, from += tensor.stride[2]) {
-      ahead[i] = first + i < end ? Values::load(from) : Values{};
+      ahead[i] = kInterior || first + i < end ? Values::load(from) : Values{};
     }
+    // Between them, eight neighbouring threads ask for the next eight steps of their channels.
+    const int own = threadIdx.x % kAhead;
+    if (first + kAhead + own < end) prefetch_to_l2(from + own * tensor.stride[2]);
   }
 
   __device__ T* at(const pk_tensor& tensor, int step) const {
@@ -69,17 +75,17 @@ struct Walker {
   float window[kVector][kTaps];
 };
 
-template <typename T, int kTaps, bool kPacked, int kVector>
+template <typename T, int kTaps, bool kGeneral, int kVector>
 __global__ __launch_bounds__(kThreads) void conv_forward_channel_last(pk_conv_params p,
                                                                       int segments) {
   Walker<T, kTaps, kVector> walker(p, segments, kForwardSteps);
   if (walker.batch >= p.batch) return;
   walker.load_filters_and_history(p);
-  TapMasks<kTaps, kPacked> masks(p, walker.batch, walker.start);
+  TapMasks<kTaps, kGeneral> masks(p, walker.batch, walker.start);
   T* out = walker.at(p.out, 0);
   for (int first = 0; first < walker.steps; first += kAhead) {
     Pack<T, kVector> x[kAhead];
-    walker.load(p.x, first, walker.steps, x);
+    walker.template load<false>(p.x, first, walker.steps, x);
 #pragma unroll
     for (int i = 0; i < kAhead; ++i, out += p.out.stride[2]) {
       walker.slide(x[i]);
@@ -87,8 +93,8 @@ __global__ __launch_bounds__(kThreads) void conv_forward_channel_last(pk_conv_pa
       float values[kVector];
 #pragma unroll
       for (int v = 0; v < kVector; ++v) {
-        values[v] = masks.is_padding(taps) ? 0.f : walker.filters[v](walker.window[v], taps);
-        if (p.silu) values[v] = silu(values[v]);
+        values[v] = taps ? walker.filters[v](walker.window[v], taps) : 0.f;
+        if (uses_silu<kGeneral>(p)) values[v] = silu(values[v]);
       }
       if (first + i < walker.steps) Pack<T, kVector>::rounded(values).store(out);
     }
@@ -97,7 +103,7 @@ __global__ __launch_bounds__(kThreads) void conv_forward_channel_last(pk_conv_pa
 
 // Each step's dy = dout * act'(output before activation) is spread over a sliding window of dx,
 // whose oldest entry is then complete. The walk runs kTaps - 1 steps past the segment to drain it.
-template <typename T, int kTaps, bool kPacked, int kVector>
+template <typename T, int kTaps, bool kGeneral, int kVector>
 __global__ __launch_bounds__(kThreads) void conv_backward_channel_last(pk_conv_params p,
                                                                        int segments,
                                                                        float* partials) {
@@ -105,15 +111,16 @@ __global__ __launch_bounds__(kThreads) void conv_backward_channel_last(pk_conv_p
   Walker<T, kTaps, kVector> walker(p, segments, kBackwardSteps - kLag);
   if (walker.batch >= p.batch) return;
   walker.load_filters_and_history(p);
-  TapMasks<kTaps, kPacked> masks(p, walker.batch, walker.start);
+  TapMasks<kTaps, kGeneral> masks(p, walker.batch, walker.start);
   const int readable = lesser(kBackwardSteps, p.length - walker.start);
   Filter<kTaps> sums[kVector] = {};
   float pending[kVector][kTaps] = {};
   T* dx = walker.at(p.dx, -kLag);
-  for (int first = 0; first < walker.steps + kLag; first += kAhead) {
+  // Away from the segment's ends no step needs a test.
+  const auto walk = [&](int first, auto interior) {
     Pack<T, kVector> x[kAhead], dout[kAhead];
-    walker.load(p.x, first, readable, x);
-    walker.load(p.dout, first, readable, dout);
+    walker.template load<interior()>(p.x, first, readable, x);
+    walker.template load<interior()>(p.dout, first, readable, dout);
 #pragma unroll
     for (int i = 0; i < kAhead; ++i, dx += p.dx.stride[2]) {
       const int step = first + i;
@@ -122,9 +129,9 @@ __global__ __launch_bounds__(kThreads) void conv_backward_channel_last(pk_conv_p
       float complete[kVector];
 #pragma unroll
       for (int v = 0; v < kVector; ++v) {
-        float dy = masks.is_padding(taps) ? 0.f : dout[i][v];
-        if (p.silu) dy *= silu_slope(walker.filters[v](walker.window[v], taps));
-        const float own_dy = step < walker.steps ? dy : 0.f;
+        float dy = taps ? dout[i][v] : 0.f;
+        if (uses_silu<kGeneral>(p)) dy *= silu_slope(walker.filters[v](walker.window[v], taps));
+        const float own_dy = interior() || step < walker.steps ? dy : 0.f;
         sums[v].bias += own_dy;
 #pragma unroll
         for (int k = 0; k < kTaps; ++k) {
@@ -135,51 +142,65 @@ __global__ __launch_bounds__(kThreads) void conv_backward_channel_last(pk_conv_p
         }
         complete[v] = pending[v][0];
       }
-      if (step >= kLag && step - kLag < walker.steps) Pack<T, kVector>::rounded(complete).store(dx);
+      if (interior() || (step >= kLag && step - kLag < walker.steps)) {
+        Pack<T, kVector>::rounded(complete).store(dx);
+      }
+    }
+  };
+  for (int first = 0; first < walker.steps + kLag; first += kAhead) {
+    if (!kGeneral && first > 0 && first + kAhead <= walker.steps) {
+      walk(first, std::true_type{});
+    } else {
+      walk(first, std::false_type{});
     }
   }
 #pragma unroll
-  for (int v = 0; v < kVector; ++v) write_partials(p, sums[v], partials, walker.row, walker.channel + v);
+  for (int v = 0; v < kVector; ++v)
+    write_partials(p, sums[v], partials, walker.row, walker.channel + v);
 }
 
-// Calls body(T{}, taps, packed, vector, grid). Filters, windows and sums limit a thread's channels.
-template <typename Body>
+// Calls body(T{}, taps, general, vector, grid).
+template <int kVector, typename Body>
 int dispatch_walkers(const pk_conv_params& p, int64_t segments, const Body& body) {
-  return dispatch_conv(p, [&](auto type, auto taps, auto packed) {
-    using T = decltype(type);
-    constexpr int kVector = sizeof(T) == 2 && taps() == 4 ? 4 : 2;
+  return dispatch_conv(p, [&](auto type, auto taps, auto general) {
     const auto run = [&](auto vector) {
       const int64_t threads = p.batch * segments * (p.channels / vector());
-      return body(type, taps, packed, vector, Grid{ceil_div(threads, kThreads), kThreads});
+      return body(type, taps, general, vector, Grid{ceil_div(threads, kThreads), kThreads});
     };
-    const bool packs = p.channels % kVector == 0 && can_pack<T>(p.x, 1, kVector) &&
-                       can_pack<T>(p.out, 1, kVector) && can_pack<T>(p.dout, 1, kVector) &&
-                       can_pack<T>(p.dx, 1, kVector);
+    const bool packs = p.channels % kVector == 0 && can_pack(p.x, 1, kVector) &&
+                       can_pack(p.out, 1, kVector) && can_pack(p.dout, 1, kVector) &&
+                       can_pack(p.dx, 1, kVector);
     return packs ? run(std::integral_constant<int, kVector>{})
                  : run(std::integral_constant<int, 1>{});
   });
+}
+
+int64_t backward_segments(const pk_conv_params& p) {
+  return ceil_div(p.length, kBackwardSteps - (compiled_taps(p) - 1));
 }
 
 }  // namespace
 
 int ChannelLastConv::forward(const pk_conv_params& p, const pk_launch* context) {
   const int64_t segments = ceil_div(p.length, kForwardSteps);
-  return dispatch_walkers(p, segments, [&](auto type, auto taps, auto packed, auto vector, Grid grid) {
-    return launch(conv_forward_channel_last<decltype(type), taps(), packed(), vector()>, grid,
-                  context, p, segments);
-  });
+  return dispatch_walkers<kForwardVector>(
+      p, segments, [&](auto type, auto taps, auto general, auto vector, Grid grid) {
+        return launch(conv_forward_channel_last<decltype(type), taps(), general(), vector()>, grid,
+                      context, p, segments);
+      });
 }
 
-int64_t ChannelLastConv::backward_segments(const pk_conv_params& p) {
-  return ceil_div(p.length, kBackwardSteps - (compiled_taps(p) - 1));
+int64_t ChannelLastConv::partial_rows(const pk_conv_params& p) {
+  return p.batch * backward_segments(p);
 }
 
 int ChannelLastConv::backward(const pk_conv_params& p, float* partials, const pk_launch* context) {
   const int64_t segments = backward_segments(p);
-  return dispatch_walkers(p, segments, [&](auto type, auto taps, auto packed, auto vector, Grid grid) {
-    return launch(conv_backward_channel_last<decltype(type), taps(), packed(), vector()>, grid,
-                  context, p, segments, partials);
-  });
+  return dispatch_walkers<kBackwardVector>(
+      p, segments, [&](auto type, auto taps, auto general, auto vector, Grid grid) {
+        return launch(conv_backward_channel_last<decltype(type), taps(), general(), vector()>, grid,
+                      context, p, segments, partials);
+      });
 }
 
 }  // namespace pk::cuda

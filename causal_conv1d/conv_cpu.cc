@@ -63,7 +63,8 @@ class Strip {
       }
     }
     for (int k = 0; k <= p_.width; ++k) {
-      std::copy_n(sums[k], channels_, partials + (batch_ * (p_.width + 1) + k) * p_.channels + first_);
+      std::copy_n(sums[k], channels_,
+                  partials + (batch_ * (p_.width + 1) + k) * p_.channels + first_);
     }
   }
 

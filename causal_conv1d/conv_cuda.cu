@@ -6,8 +6,11 @@ namespace {
 
 template <typename Body>
 int dispatch_layout(const pk_conv_params& p, const Body& body) {
-  return is_channel_last(p.x, p.channels, p.length) ? body(ChannelLastConv{})
-                                                    : body(ChannelFirstConv{});
+  bool steps_adjacent = p.length > 1;
+  for (const pk_tensor& tensor : {p.x, p.out, p.dout, p.dx}) {
+    steps_adjacent &= !tensor.data || tensor.stride[2] == 1;
+  }
+  return steps_adjacent ? body(ChannelFirstConv{}) : body(ChannelLastConv{});
 }
 
 }  // namespace
@@ -22,8 +25,7 @@ PK_EXPORT int pk_conv_forward_cuda(const pk_conv_params* params, pk_launch* laun
 
 PK_EXPORT int pk_conv_backward_cuda(const pk_conv_params* params, pk_launch* launch) {
   const pk_conv_params p = *params;
-  const int64_t rows =
-      p.batch * dispatch_layout(p, [&](auto layout) { return layout.backward_segments(p); });
+  const int64_t rows = dispatch_layout(p, [&](auto layout) { return layout.partial_rows(p); });
   const int64_t columns = (p.width + 1) * p.channels;
   Workspace workspace(launch);
   float* partials = workspace.take(rows * columns);

@@ -36,20 +36,26 @@ struct Filter {
   }
 };
 
+// Without kGeneral a kernel is compiled for what Mamba models use: kTaps taps, SiLU and no seq_idx.
+template <bool kGeneral>
+__device__ bool uses_silu(const pk_conv_params& p) {
+  return !kGeneral || p.silu;
+}
+
 // Gives the tap masks of consecutive steps. A mask of 0 marks padding.
-template <int kTaps, bool kPacked>
+template <int kTaps, bool kGeneral>
 class TapMasks {
  public:
   __device__ TapMasks(const pk_conv_params& p, int64_t batch, int64_t first_step)
-      : p_(p), batch_(batch), all_((1u << kTaps) - (1u << (kTaps - p.width))) {
-    if constexpr (kPacked) {
+      : p_(p), batch_(batch) {
+    if (!kGeneral || !p.seq_idx.data) return;
 #pragma unroll
-      for (int k = 1; k < kTaps; ++k) ids_[k] = id(first_step - kTaps + k);
-    }
+    for (int k = 1; k < kTaps; ++k) ids_[k] = id(first_step - kTaps + k);
   }
 
   __device__ unsigned next(int64_t step) {
-    if constexpr (!kPacked) return all_;
+    const unsigned all = (1u << kTaps) - (kGeneral ? 1u << (kTaps - p_.width) : 1);
+    if (!kGeneral || !p_.seq_idx.data) return all;
     const int64_t own = id(step);
     unsigned same = 0;
 #pragma unroll
@@ -57,10 +63,8 @@ class TapMasks {
       ids_[k] = k + 1 < kTaps ? ids_[(k + 1) % kTaps] : own;
       same |= unsigned{ids_[k] == own} << k;
     }
-    return own < 0 ? 0 : same & all_;
+    return own < 0 ? 0 : same & all;
   }
-
-  __device__ static bool is_padding(unsigned taps) { return kPacked && taps == 0; }
 
  private:
   __device__ int64_t id(int64_t step) const {
@@ -69,7 +73,6 @@ class TapMasks {
 
   const pk_conv_params& p_;
   int64_t batch_, ids_[kTaps];
-  unsigned all_;
 };
 
 // Stores one thread's sums into a row of partials, as write_parameter_gradient reads them.
@@ -86,27 +89,27 @@ __device__ void write_partials(const pk_conv_params& p, const Filter<kTaps>& sum
 
 inline int compiled_taps(const pk_conv_params& p) { return p.width <= 4 ? 4 : PK_CONV_MAX_WIDTH; }
 
-// Calls body(T{}, taps, packed) with the compile-time form of the call.
+// Calls body(T{}, taps, general) with the compile-time form of the call.
 template <typename Body>
 int dispatch_conv(const pk_conv_params& p, const Body& body) {
   return dispatch(p.x.dtype, [&](auto type) {
-    return dispatch_flag(p.seq_idx.data, [&](auto packed) {
-      if (compiled_taps(p) == 4) return body(type, std::integral_constant<int, 4>{}, packed);
-      return body(type, std::integral_constant<int, PK_CONV_MAX_WIDTH>{}, packed);
-    });
+    const std::integral_constant<int, 4> four;
+    if (p.width == 4 && p.silu && !p.seq_idx.data) return body(type, four, std::false_type{});
+    if (compiled_taps(p) == 4) return body(type, four, std::true_type{});
+    return body(type, std::integral_constant<int, PK_CONV_MAX_WIDTH>{}, std::true_type{});
   });
 }
 
-// Each layout's kernels. A backward writes batch * segments rows of partials.
+// Each layout's kernels. A backward writes partial_rows rows of partials.
 struct ChannelFirstConv {
   static int forward(const pk_conv_params& p, const pk_launch* context);
-  static int64_t backward_segments(const pk_conv_params& p);
+  static int64_t partial_rows(const pk_conv_params& p);
   static int backward(const pk_conv_params& p, float* partials, const pk_launch* context);
 };
 
 struct ChannelLastConv {
   static int forward(const pk_conv_params& p, const pk_launch* context);
-  static int64_t backward_segments(const pk_conv_params& p);
+  static int64_t partial_rows(const pk_conv_params& p);
   static int backward(const pk_conv_params& p, float* partials, const pk_launch* context);
 };
 

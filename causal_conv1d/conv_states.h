@@ -39,7 +39,8 @@ PK_INLINE float input_gradient(const pk_conv_params& p, int64_t b, int64_t c, in
       float value = read_or_zero(p.bias, c);
       for (int64_t k = 0; k < p.width; ++k) {
         const int64_t input = output - kept + k;
-        if (tap_counts(p, b, output, input)) value += read(p.weight, c, k) * input_at(p, b, c, input);
+        if (tap_counts(p, b, output, input))
+          value += read(p.weight, c, k) * input_at(p, b, c, input);
       }
       gradient *= silu_slope(value);
     }
@@ -52,7 +53,8 @@ PK_INLINE float input_gradient(const pk_conv_params& p, int64_t b, int64_t c, in
 PK_INLINE void write_state_gradients(const pk_conv_params& p, int64_t row) {
   const int64_t b = row / p.channels, c = row % p.channels, kept = p.width - 1;
   for (int64_t k = 0; k < kept; ++k) {
-    if (p.dinitial_states.data) write(input_gradient(p, b, c, k - kept), p.dinitial_states, b, c, k);
+    if (p.dinitial_states.data)
+      write(input_gradient(p, b, c, k - kept), p.dinitial_states, b, c, k);
     const int64_t t = p.length - kept + k;
     if (p.dfinal_states.data && t >= 0) write(input_gradient(p, b, c, t), p.dx, b, c, t);
   }

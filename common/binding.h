@@ -1,20 +1,21 @@
 // What every Paddle binding does: check arguments, allocate, choose the device, run a kernel.
 #pragma once
 
+#include <algorithm>
 #include <sstream>
-#include <stdexcept>
 #include <string>
 #include <vector>
 
 #include "common/tensor.h"
+#include "paddle/common/ddim.h"
+#include "paddle/common/exception.h"
 #include "paddle/phi/api/include/api.h"
 #include "paddle/phi/api/include/tensor.h"
-#include "paddle/common/ddim.h"
 
 #ifdef PADDLE_WITH_CUDA
 #define PK_KERNEL(name) name##_cpu, name##_cuda
 #else
-#define PK_KERNEL(name) name##_cpu, decltype(&name##_cpu)(nullptr)
+#define PK_KERNEL(name) name##_cpu, decltype (&name##_cpu)(nullptr)
 #endif
 
 namespace pk::binding {
@@ -30,9 +31,24 @@ inline std::ostream& operator<<(std::ostream& stream, const Shape& shape) {
   return stream << ']';
 }
 
-inline Tensor or_absent(const paddle::optional<Tensor>& tensor) {
-  return tensor ? *tensor : Tensor();
-}
+// Paddle aborts the process if a registered operator throws anything but its own exceptions.
+class Error : public common::PD_Exception {
+ public:
+  template <typename... Words>
+  explicit Error(const char* op, const Words&... words) : PD_Exception("", "", 0, "") {
+    std::ostringstream text;
+    ((text << op << ": ") << ... << words);
+    message_ = text.str();
+  }
+  const char* what() const noexcept override { return message_.c_str(); }
+
+ private:
+  std::string message_;
+};
+
+struct BadArgument : Error {
+  using Error::Error;
+};
 
 inline int64_t dtype_code(DataType dtype) {
   switch (dtype) {
@@ -104,7 +120,7 @@ class Call {
 
   template <typename... Words>
   void require(bool holds, const Words&... words) const {
-    if (!holds) throw std::invalid_argument(message(words...));
+    if (!holds) throw BadArgument(op_, words...);
   }
 
   Shape shape(const char* name, const Tensor& tensor) const {
@@ -142,7 +158,13 @@ class Call {
   }
 
   Tensor empty(const Shape& shape, DataType dtype) const {
-    return paddle::experimental::empty(shape, dtype, place_);
+    namespace api = paddle::experimental;
+    if (std::count(shape.begin(), shape.end(), 0) == 0) return api::empty(shape, dtype, place_);
+    // Paddle 2.6 rejects an operator's output that has no memory behind it.
+    Shape strides(shape.size(), 1);
+    for (int axis = shape.size() - 1; axis > 0; --axis)
+      strides[axis - 1] = strides[axis] * shape[axis];
+    return api::as_strided(api::empty({1}, dtype, place_), shape, strides, 0);
   }
 
   Tensor empty_like(const Tensor& model) const {
@@ -179,13 +201,6 @@ class Call {
   }
 
  private:
-  template <typename... Words>
-  std::string message(const Words&... words) const {
-    std::ostringstream text;
-    ((text << op_ << ": ") << ... << words);
-    return text.str();
-  }
-
   pk_tensor checked(const char* name, const Tensor& tensor, const Shape& shape) const {
     const Shape actual = tensor.shape();
     require(actual == shape, name, " must have shape ", shape, ", got ", actual);
@@ -214,11 +229,10 @@ class Call {
 #ifdef PADDLE_WITH_CUDA
     if (status > 0) {
       cudaGetLastError();  // Or the next library to ask would take this error for its own.
-      throw std::runtime_error(
-          message("CUDA error: ", cudaGetErrorString(static_cast<cudaError_t>(status))));
+      throw Error(op_, "the kernel failed: ", cudaGetErrorString(static_cast<cudaError_t>(status)));
     }
 #endif
-    throw std::runtime_error(message("the kernel failed with status ", status));
+    throw Error(op_, "the kernel failed with status ", status);
   }
 
   const char* op_;

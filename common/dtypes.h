@@ -65,7 +65,8 @@ PK_INLINE BFloat16 from_float<BFloat16>(float value) {
   return result;
 #else
   const uint32_t bits = bit_cast<uint32_t>(value);
-  return {static_cast<uint16_t>(value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+  return {
+      static_cast<uint16_t>(value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
 #endif
 }
 

@@ -56,11 +56,6 @@ int dispatch(int64_t dtype, const Body& body) {
   return PK_UNSUPPORTED_DTYPE;
 }
 
-template <typename Body>
-int dispatch_flag(bool flag, const Body& body) {
-  return flag ? body(std::true_type{}) : body(std::false_type{});
-}
-
 __device__ inline int64_t global_thread() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
 
 // The sum over each aligned group of `lanes` lanes, a power of two. The whole warp must call.

@@ -15,17 +15,17 @@ struct alignas(lesser(sizeof(T) * kCount, 16)) Pack {
 
   __device__ static Pack load(const T* from) { return *reinterpret_cast<const Pack*>(from); }
 
-  // Loads element i from from[i * stride] where wanted(i), and zero elsewhere.
+  // Loads element i from from[i] where wanted(i), and zero elsewhere.
   template <typename Wanted>
-  __device__ static Pack gather(const T* from, int64_t stride, Wanted wanted) {
+  __device__ static Pack gather(const T* from, Wanted wanted) {
     Pack pack{};
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       if constexpr (kPaired) {
-        const uint32_t bits = wanted(i) ? from[i * stride].bits : 0;
+        const uint32_t bits = wanted(i) ? from[i].bits : 0;
         pack.words[i / 2] |= bits << (i % 2 * 16);
       } else {
-        if (wanted(i)) pack.words[i] = from[i * stride];
+        if (wanted(i)) pack.words[i] = from[i];
       }
     }
     return pack;
@@ -62,6 +62,11 @@ struct alignas(lesser(sizeof(T) * kCount, 16)) Pack {
     }
   }
 
+  __device__ void unpack(float* values) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] = (*this)[i];
+  }
+
  private:
   __device__ static uint32_t round_pair(float low, float high) {
 #if __CUDA_ARCH__ >= 800
@@ -79,14 +84,13 @@ struct alignas(lesser(sizeof(T) * kCount, 16)) Pack {
 };
 
 // Whether packs of `count` elements along `axis` are dense and aligned. Absent tensors pass.
-template <typename T>
-bool can_pack(const pk_tensor& tensor, int axis, int count) {
+inline bool can_pack(const pk_tensor& tensor, int axis, int count) {
   if (!tensor.data) return true;
-  const int64_t alignment = lesser(sizeof(T) * count, 16);
+  const int64_t bytes = tensor.dtype == PK_FLOAT32 ? 4 : 2, alignment = lesser(bytes * count, 16);
   bool packs = reinterpret_cast<uintptr_t>(tensor.data) % alignment == 0;
   for (int other = 0; other < 4; ++other) {
     const int64_t stride = tensor.stride[other];
-    packs &= other == axis ? stride == 1 : stride * int64_t{sizeof(T)} % alignment == 0;
+    packs &= other == axis ? stride == 1 : stride * bytes % alignment == 0;
   }
   return packs;
 }

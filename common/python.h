@@ -28,3 +28,19 @@ struct pybind11::detail::type_caster<paddle::Tensor> {
     return tensor.defined() ? handle(paddle::pybind::ToPyObject(tensor, false)) : none().release();
   }
 };
+
+namespace pk::binding {
+
+inline void translate_errors() {
+  pybind11::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const BadArgument& error) {
+      PyErr_SetString(PyExc_ValueError, error.what());
+    } catch (const Error& error) {
+      PyErr_SetString(PyExc_RuntimeError, error.what());
+    }
+  });
+}
+
+}  // namespace pk::binding

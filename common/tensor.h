@@ -92,7 +92,7 @@ class Workspace {
 
 }  // namespace pk
 
-#define PK_RETURN_IF_FAILED(call)                  \
-  do {                                             \
+#define PK_RETURN_IF_FAILED(call)                 \
+  do {                                            \
     if (const int status = (call)) return status; \
   } while (false)

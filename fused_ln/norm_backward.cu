@@ -12,6 +12,10 @@ namespace {
 
 constexpr int kMostThreads = 512, kBlockThreads = 256;
 
+// 640 threads leave each 96 registers, with which two blocks of up to 320 share a multiprocessor.
+template <int kPacks>
+constexpr int kResidentThreads = kPacks == 2 ? 640 : kMostThreads;
+
 struct RowStatistics {
   float mean, invvar;
 
@@ -91,9 +95,8 @@ __device__ void write_partial(float (&sums)[kVector], float* partial, bool wante
 
 // A row fits the registers of its threads, so x and dy are read once. The grid is persistent.
 template <typename X, typename Y, int kVector, int kPacks>
-__global__ __launch_bounds__(kMostThreads) void norm_backward_resident(pk_norm_params p,
-                                                                       float per_width,
-                                                                       float* partials) {
+__global__ __launch_bounds__(kResidentThreads<kPacks>) void norm_backward_resident(
+    pk_norm_params p, float per_width, float* partials) {
   const auto column = [](int pack) -> int { return (pack * blockDim.x + threadIdx.x) * kVector; };
   const auto scale = [&](int pack) {
     return Pack<Y, kVector>::load(address<Y>(p.scale, 0) + column(pack));
@@ -109,8 +112,8 @@ __global__ __launch_bounds__(kMostThreads) void norm_backward_resident(pk_norm_p
 #pragma unroll
     for (int k = 0; k < kPacks; ++k) {
       if (column(k) >= width) break;
-      columns[k] = columns[k].load(address<X>(p.x, row) + column(k),
-                                   address<Y>(p.dy, row) + column(k));
+      columns[k] =
+          columns[k].load(address<X>(p.x, row) + column(k), address<Y>(p.dy, row) + column(k));
     }
     if (row + stride < p.rows) {
       prefetch_to_l2(address<float>(p.invvar, row + stride));
@@ -232,8 +235,8 @@ template <typename X, typename Y, int kVector>
 int backward(const pk_norm_params& p, pk_launch* context) {
   if constexpr (kVector > 1) {
     const int64_t packs = p.width / kVector;
-    if (packs <= 2 * kMostThreads) return backward_resident<X, Y, kVector, 2>(p, context);
-    if (packs <= 4 * kMostThreads) return backward_resident<X, Y, kVector, 4>(p, context);
+    if (packs <= 2 * kResidentThreads<2>) return backward_resident<X, Y, kVector, 2>(p, context);
+    if (packs <= 4 * kResidentThreads<4>) return backward_resident<X, Y, kVector, 4>(p, context);
   }
   return backward_streaming<X, Y, kVector>(p, context);
 }

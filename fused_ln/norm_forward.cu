@@ -5,7 +5,7 @@
 namespace pk::cuda {
 namespace {
 
-constexpr int kMostThreads = 1024;
+constexpr int kMostThreads = 1024, kPacks = 4;
 
 template <typename X, int kVector>
 __device__ float sum_of(Pack<X, kVector> x) {
@@ -44,7 +44,7 @@ __device__ void save_statistics(const pk_norm_params& p, int64_t row, float mean
 }
 
 // Each thread keeps kPacks packs of its row in registers, so x is read once.
-template <typename X, typename Y, int kVector, int kPacks>
+template <typename X, typename Y, int kVector>
 __global__ __launch_bounds__(kMostThreads) void norm_forward_resident(pk_norm_params p,
                                                                       float per_width,
                                                                       float epsilon) {
@@ -108,13 +108,12 @@ template <typename X, typename Y, int kVector>
 int forward(const pk_norm_params& p, const pk_launch* context) {
   const int64_t packs = p.width / kVector;
   const auto run = [&](auto kernel, int packs_per_thread) {
-    const dim3 block = row_block(lesser(ceil_div(packs, packs_per_thread), kMostThreads), 128);
+    const dim3 block = row_block(lesser(ceil_div(packs, packs_per_thread), kMostThreads), 256);
     return launch(kernel, {ceil_div(p.rows, block.y), block}, context, p,
                   1.0 / std::max<int64_t>(p.width, 1), p.epsilon);
   };
   if constexpr (kVector > 1) {
-    if (packs <= 2 * kWarp) return run(norm_forward_resident<X, Y, kVector, 2>, 2);
-    if (packs <= 4 * kMostThreads) return run(norm_forward_resident<X, Y, kVector, 4>, 4);
+    if (packs <= kPacks * kMostThreads) return run(norm_forward_resident<X, Y, kVector>, kPacks);
   }
   return run(norm_forward_streaming<X, Y, kVector>, 8);
 }

@@ -66,10 +66,9 @@ int dispatch_norm(const pk_norm_params& p, const Body& body) {
       constexpr int kVector = kNormVector<X, Y>;
       // No model pairs fp16 with bf16, so that pair is not worth its compile time.
       if constexpr (std::is_same_v<X, Y> || sizeof(X) != sizeof(Y)) {
-        if (p.width % kVector == 0 && can_pack<X>(p.x, 1, kVector) &&
-            can_pack<X>(p.dx, 1, kVector) && can_pack<Y>(p.y, 1, kVector) &&
-            can_pack<Y>(p.dy, 1, kVector) && can_pack<Y>(p.scale, 0, kVector) &&
-            can_pack<Y>(p.bias, 0, kVector)) {
+        if (p.width % kVector == 0 && can_pack(p.x, 1, kVector) && can_pack(p.dx, 1, kVector) &&
+            can_pack(p.y, 1, kVector) && can_pack(p.dy, 1, kVector) &&
+            can_pack(p.scale, 0, kVector) && can_pack(p.bias, 0, kVector)) {
           return body(x, y, std::integral_constant<int, kVector>{});
         }
       }

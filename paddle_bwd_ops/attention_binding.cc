@@ -23,10 +23,17 @@ using In = const Tensor&;
 
 class Attention {
  public:
-  Attention(const char* op, In q, In k, In v, In out, In lse, In seed_offset, In dout, float dropout,
-            bool causal)
-      : call_(op, "q", q), q_(q), k_(k), v_(v), out_(out), lse_(lse), seed_offset_(seed_offset),
-        dout_(dout), dropout_(dropout) {
+  Attention(const char* op, In q, In k, In v, In out, In lse, In seed_offset, In dout,
+            float dropout, bool causal)
+      : call_(op, "q", q),
+        q_(q),
+        k_(k),
+        v_(v),
+        out_(out),
+        lse_(lse),
+        seed_offset_(seed_offset),
+        dout_(dout),
+        dropout_(dropout) {
     const Shape queries = call_.shape("q", q, 4), keys = call_.shape("k", k, 4);
     p_.batch = queries[0];
     p_.queries = queries[1];
@@ -52,8 +59,8 @@ class Attention {
     if (!call_.on_gpu()) return on_cpu();
     require_from_paddle(paddle::experimental::flash_attn_grad, "flash_attn_grad");
     Tensors d(3);
-    paddle::experimental::flash_attn_grad(q_, k_, v_, out_, lse_, seed_offset_, mask, dout_, dropout_,
-                                          p_.causal, &d[0], &d[1], &d[2]);
+    paddle::experimental::flash_attn_grad(q_, k_, v_, out_, lse_, seed_offset_, mask, dout_,
+                                          dropout_, p_.causal, &d[0], &d[1], &d[2]);
     return d;
   }
 
@@ -74,7 +81,8 @@ class Attention {
     namespace api = paddle::experimental;
     const Tensor column = api::reshape(starts, {p_.batch, p_.bound_heads, p_.keys, 1});
     // FlashMask has no one-column form without causal; a second bound of 0 masks nothing more.
-    return flashmask_on_gpu(p_.causal ? column : api::concat({column, api::full_like(column, 0)}, 3));
+    return flashmask_on_gpu(p_.causal ? column
+                                      : api::concat({column, api::full_like(column, 0)}, 3));
   }
 
  private:
@@ -115,8 +123,8 @@ class Attention {
     require_from_paddle(paddle::experimental::flashmask_attention_grad, "flashmask_attention_grad");
     const Tensor narrow = bounds.dtype() == DataType::INT32 ? bounds : bounds.cast(DataType::INT32);
     Tensors d(3);
-    paddle::experimental::flashmask_attention_grad(q_, k_, v_, narrow, out_, lse_, seed_offset_, dout_,
-                                                   dropout_, p_.causal, &d[0], &d[1], &d[2]);
+    paddle::experimental::flashmask_attention_grad(q_, k_, v_, narrow, out_, lse_, seed_offset_,
+                                                   dout_, dropout_, p_.causal, &d[0], &d[1], &d[2]);
     return d;
   }
 
@@ -137,14 +145,14 @@ class Attention {
   pk_attention_params p_{};
 };
 
-Tensors dense(In q, In k, In v, In out, In lse, In seed_offset, const paddle::optional<Tensor>& mask,
-              In dout, float dropout, bool causal) {
+Tensors dense(In q, In k, In v, In out, In lse, In seed_offset,
+              const paddle::optional<Tensor>& mask, In dout, float dropout, bool causal) {
   return Attention("flash_attn_bwd", q, k, v, out, lse, seed_offset, dout, dropout, causal)
       .with_additive_mask(mask);
 }
 
-Tensors flashmask(In q, In k, In v, In bounds, In out, In lse, In seed_offset, In dout, float dropout,
-                  bool causal) {
+Tensors flashmask(In q, In k, In v, In bounds, In out, In lse, In seed_offset, In dout,
+                  float dropout, bool causal) {
   return Attention("flashmask_attn_bwd", q, k, v, out, lse, seed_offset, dout, dropout, causal)
       .with_flashmask(bounds);
 }
@@ -166,7 +174,8 @@ std::vector<Result> like_qkv(Input q, Input k, Input v, Input, Input, Input, Mas
 constexpr auto kShapes = like_qkv<Shape, const Shape&>;
 constexpr auto kDtypes = like_qkv<DataType, const DataType&>;
 constexpr auto kDenseShapes = like_qkv<Shape, const Shape&, const paddle::optional<Shape>&>;
-constexpr auto kDenseDtypes = like_qkv<DataType, const DataType&, const paddle::optional<DataType>&>;
+constexpr auto kDenseDtypes =
+    like_qkv<DataType, const DataType&, const paddle::optional<DataType>&>;
 
 }  // namespace
 }  // namespace pk::binding
@@ -183,7 +192,8 @@ PD_BUILD_OP(flash_attn_bwd)
     .SetInferDtypeFn(PD_INFER_DTYPE(*kDenseDtypes));
 
 PD_BUILD_OP(flashmask_attn_bwd)
-    .Inputs({"q", "k", "v", "startend_row_indices", "out", "softmax_lse", "seed_offset", "out_grad"})
+    .Inputs({"q", "k", "v", "startend_row_indices", "out", "softmax_lse", "seed_offset",
+             "out_grad"})
     .Outputs({"q_grad", "k_grad", "v_grad"})
     .Attrs({"dropout: float", "causal: bool"})
     .SetKernelFn(PD_KERNEL(flashmask))

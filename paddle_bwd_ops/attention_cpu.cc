@@ -32,10 +32,11 @@ struct MaskedRows {
   }
 };
 
-float dot(const float* a, const float* b, int64_t count) {
+template <typename Term>
+float sum_over(int64_t count, const Term& term) {
   float sum = 0;
 #pragma omp simd reduction(+ : sum)
-  for (int64_t i = 0; i < count; ++i) sum += a[i] * b[i];
+  for (int64_t i = 0; i < count; ++i) sum += term(i);
   return sum;
 }
 
@@ -45,16 +46,17 @@ void add_scaled(float* to, float factor, const float* from, int64_t count) {
 }
 
 int64_t scratch_floats(const pk_attention_params& p) {
-  return (4 * p.keys + 3 * p.queries) * p.head_size + 2 * p.queries;
+  return 4 * (p.keys + p.queries) * p.head_size + p.queries;
 }
 
 void key_head_backward(const pk_attention_params& p, int64_t b, int64_t key_head, float* scratch) {
   const int64_t size = p.head_size, per_keys = p.keys * size, per_queries = p.queries * size;
   float *k = scratch, *v = k + per_keys, *dk = v + per_keys, *dv = dk + per_keys;
   float *q = dv + per_keys, *dout = q + per_queries, *dq = dout + per_queries;
-  float *lse = dq + per_queries, *correction = lse + p.queries;
+  float *out = dq + per_queries, *lse = out + per_queries;
   const auto matrix = [&](const pk_tensor& tensor, int64_t head, int64_t rows) {
-    return Window{tensor, offset(tensor, b, 0, head), rows, tensor.stride[1], size, tensor.stride[3]};
+    return Window{tensor,          offset(tensor, b, 0, head), rows, tensor.stride[1], size,
+                  tensor.stride[3]};
   };
   const float scale = 1 / std::sqrt(static_cast<float>(size));
   load(matrix(p.k, key_head, p.keys), k, size);
@@ -65,9 +67,8 @@ void key_head_backward(const pk_attention_params& p, int64_t b, int64_t key_head
   for (int64_t head = key_head * sharing; head < (key_head + 1) * sharing; ++head) {
     load(matrix(p.q, head, p.queries), q, size);
     load(matrix(p.dout, head, p.queries), dout, size);
-    load(matrix(p.out, head, p.queries), dq, size);
+    load(matrix(p.out, head, p.queries), out, size);
     load(line(p.lse, 2, p.queries, b, head), lse);
-    for (int64_t i = 0; i < p.queries; ++i) correction[i] = dot(dout + i * size, dq + i * size, size);
     std::fill_n(dq, per_queries, 0.f);
     for (int64_t j = 0; j < p.keys; ++j) {
       const MaskedRows masked(p, b, head, j);
@@ -75,9 +76,13 @@ void key_head_backward(const pk_attention_params& p, int64_t b, int64_t key_head
         const float mask = read_or_zero(p.mask, b, head, i, j);
         // A query that sees no key has an infinite lse, whose sign differs between forwards.
         if (masked.contains(i) || mask == -INFINITY || std::isinf(lse[i])) continue;
-        const float score = dot(q + i * size, k + j * size, size) * scale + mask;
+        const float score = mask + scale * sum_over(size, [&](int64_t f) {
+                                     return q[i * size + f] * k[j * size + f];
+                                   });
         const float weight = power_of_two((score - lse[i]) * kLog2E);
-        const float ds = weight * (dot(dout + i * size, v + j * size, size) - correction[i]) * scale;
+        const float ds = weight * scale * sum_over(size, [&](int64_t f) {
+                           return dout[i * size + f] * (v[j * size + f] - out[i * size + f]);
+                         });
         add_scaled(dq + i * size, ds, k + j * size, size);
         add_scaled(dk + j * size, ds, q + i * size, size);
         add_scaled(dv + j * size, weight, dout + i * size, size);
@@ -99,7 +104,8 @@ PK_EXPORT int pk_attention_backward_cpu(const pk_attention_params* params, pk_la
   float* scratch = workspace.take(workers * scratch_floats(p));
   if (!workspace.fits()) return PK_NEEDS_WORKSPACE;
   parallel_for(tasks, workers, [&](int64_t task, int worker) {
-    key_head_backward(p, task / p.key_heads, task % p.key_heads, scratch + worker * scratch_floats(p));
+    key_head_backward(p, task / p.key_heads, task % p.key_heads,
+                      scratch + worker * scratch_floats(p));
   });
   return PK_OK;
 }

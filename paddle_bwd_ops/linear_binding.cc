@@ -25,6 +25,10 @@ Tensor as_dtype(const Tensor& tensor, DataType dtype) {
   return tensor.dtype() == dtype ? tensor : tensor.cast(dtype);
 }
 
+Tensor with_shape(const Tensor& tensor, const Shape& shape) {
+  return tensor.shape() == shape ? tensor : paddle::experimental::reshape(tensor, shape);
+}
+
 Tensor zeros(const Call& call, const Shape& shape, const Tensor& model) {
   const bool empty = std::count(shape.begin(), shape.end(), 0);
   if (empty) return call.empty(shape, model.dtype());
@@ -52,8 +56,8 @@ Tensors matmul_backward(const Tensor& x, const Tensor& y, const Tensor& dout, bo
                         bool transpose_y) {
   const Call call("matmul_bwd", "x", x);
   Shape left = x.shape(), right = y.shape();
-  call.require(!left.empty() && !right.empty(), "x and y must have at least 1 axis, got shapes ", left,
-               " and ", right);
+  call.require(!left.empty() && !right.empty(), "x and y must have at least 1 axis, got shapes ",
+               left, " and ", right);
   const bool x_is_vector = left.size() == 1, y_is_vector = right.size() == 1;
   if (x_is_vector) left.insert(left.begin(), 1);
   if (y_is_vector) right.push_back(1);
@@ -66,17 +70,27 @@ Tensors matmul_backward(const Tensor& x, const Tensor& y, const Tensor& dout, bo
   if (y_is_vector) product.pop_back();
   call.typed("y", y, y.shape(), x.dtype());
   call.typed("out_grad", dout, product, x.dtype());
-  if (x.numel() == 0 || y.numel() == 0) return {zeros(call, x.shape(), x), zeros(call, y.shape(), x)};
+  if (x.numel() == 0 || y.numel() == 0)
+    return {zeros(call, x.shape(), x), zeros(call, y.shape(), x)};
   Tensor dx, dy;
-  paddle::experimental::matmul_grad(computable(x), computable(y), computable(dout), transpose_x,
+  // Paddle's gradient fails on some pairs of batched operands that differ in rank.
+  const auto operand = [&](const Tensor& tensor) {
+    Shape shape = tensor.shape();
+    if (shape.size() > 2)
+      shape.insert(shape.begin(), std::max(left.size(), right.size()) - shape.size(), 1);
+    return with_shape(computable(tensor), shape);
+  };
+  paddle::experimental::matmul_grad(operand(x), operand(y), computable(dout), transpose_x,
                                     transpose_y, &dx, &dy);
-  return {as_dtype(dx, x.dtype()), as_dtype(dy, y.dtype())};
+  return {with_shape(as_dtype(dx, x.dtype()), x.shape()),
+          with_shape(as_dtype(dy, y.dtype()), y.shape())};
 }
 
-std::vector<Shape> add_shapes(const Shape& x, const Shape& weight, const Shape& bias, const Shape&) {
+std::vector<Shape> add_shapes(const Shape& x, const Shape& weight, const Shape& bias,
+                              const Shape&) {
   if (x.size() < 2 || weight.size() < 2) {
-    throw std::invalid_argument("add_bwd: x and weight must have at least 2 axes, got " +
-                                std::to_string(x.size()) + " and " + std::to_string(weight.size()));
+    throw BadArgument("add_bwd", "x and weight must have at least 2 axes, got shapes ", x, " and ",
+                      weight);
   }
   return {product_shape(x, weight), bias};
 }
@@ -100,8 +114,8 @@ Tensors add_backward(const Tensor& x, const Tensor& weight, const Tensor& bias, 
   const Tensor gradient = computable(dout);
   Tensor dproduct, dbias;
   paddle::experimental::add_grad(product == sum ? gradient : call.empty(product, gradient.dtype()),
-                                 call.empty(bias.shape(), gradient.dtype()), gradient, axis, &dproduct,
-                                 &dbias);
+                                 call.empty(bias.shape(), gradient.dtype()), gradient, axis,
+                                 &dproduct, &dbias);
   return {as_dtype(dproduct, dout.dtype()), as_dtype(dbias, bias.dtype())};
 }
 

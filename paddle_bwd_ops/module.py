@@ -38,7 +38,9 @@ def flash_attn_bwd(
 ) -> list[Tensor]:
     """Returns the gradients of q, k and v, under an optional additive mask."""
     inputs = {"q": q, "k": k, "v": v, "out": out, "softmax_lse": softmax_lse}
-    inputs.update({"seed_offset": seed_offset, "attn_mask@OPTIONAL": attn_mask, "out_grad": out_grad})
+    inputs.update(
+        {"seed_offset": seed_offset, "attn_mask@OPTIONAL": attn_mask, "out_grad": out_grad}
+    )
     attributes = {"dropout": float(dropout), "causal": causal}
     return run_operator("flash_attn_bwd", inputs, attributes, _QKV_GRADIENTS)
 

@@ -16,13 +16,27 @@ def save(ctx: PyLayerContext, inputs: Sequence[Tensor | None], *others: Tensor |
     tensors = [*inputs, *others]
     ctx.present = [tensor is not None for tensor in tensors]
     ctx.frozen = [tensor is not None and tensor.stop_gradient for tensor in inputs]
-    # The hooks that recompute installs refuse None.
-    ctx.save_for_backward(*(tensor for tensor in tensors if tensor is not None))
+    # The hooks that recompute installs refuse None, and give a view back without its strides. So
+    # a view is saved as the dense run of memory that it lies in.
+    given = [tensor for tensor in tensors if tensor is not None]
+    ctx.views = [None if t.is_contiguous() or 0 in t.shape else (t.shape, t.strides) for t in given]
+    ctx.save_for_backward(
+        *(_memory_of(t) if v else t for t, v in zip(given, ctx.views, strict=True))
+    )
+
+
+def _memory_of(view: Tensor) -> Tensor:
+    last = sum((size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True))
+    # Paddle 2.6 can restride only what is contiguous, as a single element is.
+    return view[(0,) * view.ndim].as_strided([last + 1], [1], view.offset)
 
 
 def restore(ctx: PyLayerContext) -> list[Tensor]:
     """Returns what `save` was given, None included."""
-    saved = iter(ctx.saved_tensor())
+    saved = (
+        tensor.as_strided(*view, tensor.offset) if view else tensor
+        for tensor, view in zip(ctx.saved_tensor(), ctx.views, strict=True)
+    )
     return [next(saved) if present else None for present in ctx.present]
 
 

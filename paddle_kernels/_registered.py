@@ -17,18 +17,36 @@ def register(module_file: str) -> None:
     load_op_meta_info_and_register_op(str(Path(module_file).with_name("_native.so")))
 
 
+def _run_now(name: str, *arguments: object) -> list[Tensor]:
+    try:
+        results = _run(name, *arguments)
+    except OSError as error:  # Paddle's type for whatever a custom operator throws.
+        if not str(error).startswith(f"{name}: "):
+            raise
+        kind = RuntimeError if "the kernel failed" in str(error) else ValueError
+        raise kind(str(error)) from None
+    # Paddle builds the graph of a custom operator even under no_grad.
+    if results[0].stop_gradient or paddle.is_grad_enabled() or not paddle.in_dynamic_mode():
+        return results
+    return [result.detach() for result in results]
+
+
 @paddle.jit.not_to_static
 def run_operator(
     name: str,
     inputs: Mapping[str, Tensor | None],
     attributes: Mapping[str, object],
     outputs: Sequence[str],
+    differentiable: bool = False,
 ) -> list[Tensor]:
     """Inputs and attributes must be in their registered order."""
     if paddle.framework.in_dynamic_or_pir_mode():
-        return _run(name, *inputs.values(), *attributes.values())
+        return _run_now(name, *inputs.values(), *attributes.values())
     helper = LayerHelper(name)
-    results = {output: helper.create_variable(dtype="float32") for output in outputs}
+    results = {
+        output: helper.create_variable(dtype="float32", stop_gradient=not differentiable)
+        for output in outputs
+    }
     given = {key: tensor for key, tensor in inputs.items() if tensor is not None}
     helper.append_op(type=name, inputs=given, outputs=results, attrs=attributes)
     return list(results.values())

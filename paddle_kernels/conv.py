@@ -5,7 +5,7 @@ from paddle import Tensor
 from paddle.autograd import PyLayer, PyLayerContext
 
 from ._activation import is_silu
-from ._autograd import needs_gradient, restore, save, select_gradients
+from ._autograd import as_dtype, needs_gradient, restore, save, select_gradients
 from ._extensions import require
 from ._layout import in_layout_of
 
@@ -17,7 +17,7 @@ class _CausalConv1d(PyLayer):
     def forward(
         ctx: PyLayerContext, final_states: dict[str, Tensor], silu: bool, *inputs: Tensor | None
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """The buffer for the final states comes in a dict, or PyLayer would take it for an input."""
+        """The final states' buffer comes in a dict, or PyLayer would take it for an input."""
         ctx.silu = silu
         save(ctx, inputs)
         out = _kernels.causal_conv1d_fwd(*inputs, final_states.get("buffer"), silu)
@@ -53,6 +53,7 @@ def causal_conv1d_fn(
     silu = is_silu(activation)
     if seq_idx is not None and return_final_states:
         raise ValueError("causal_conv1d: return_final_states must be False when seq_idx is given")
+    initial_states = as_dtype(initial_states, x.dtype)
     final_states = final_states_out if return_final_states else None
     if return_final_states and final_states is None:
         final_states = _empty_states(x, weight)
@@ -61,7 +62,9 @@ def causal_conv1d_fn(
         out = _kernels.causal_conv1d_fwd(*inputs, final_states, silu)
         return (out, final_states) if return_final_states else out
     if initial_states is not None and final_states_out is not None:
-        initial_states = initial_states.clone()  # They may be one buffer; the backward needs the old.
+        initial_states = (
+            initial_states.clone()
+        )  # They may be one buffer; the backward needs the old.
     buffer = {"buffer": final_states} if return_final_states else {}
     return _CausalConv1d.apply(buffer, silu, x, weight, bias, seq_idx, initial_states)
 

@@ -18,6 +18,7 @@ from ._layout import SWAP_LAST, is_channel_last
 from ._projection import Projection, add
 from ._selection import Selection
 
+_HALVES = (paddle.float16, paddle.bfloat16)
 _conv = require("causal_conv1d_cuda_pd")
 _scan = require("selective_scan_cuda_pd")._native
 
@@ -197,13 +198,25 @@ def mamba_inner_fn(
     dtype = out_dtype if xz.place.is_gpu_place() or out_dtype not in _HALVES else paddle.float32
     options = _Options(delta_softplus, is_paddle_linear, b_c_dt_rms_eps)
     with _without_amp():
-        weights = [as_dtype(w, dtype) for w in (x_proj_weight, delta_proj_weight, out_proj_weight)]
-        # A bias or norm applies only to a B or C that is projected.
-        B_bias, B_rms = (as_dtype(t, dtype) if B is None else None for t in (B_proj_bias, b_rms_weight))
-        C_bias, C_rms = (as_dtype(t, dtype) if C is None else None for t in (C_proj_bias, c_rms_weight))
         inputs = _Inputs(
-            *(as_dtype(xz, dtype), conv1d_weight.flatten(1), conv1d_bias, *weights, A, B, C, D),
-            *(delta_bias, B_bias, C_bias, B_rms, C_rms, as_dtype(dt_rms_weight, dtype), seq_idx),
+            xz=as_dtype(xz, dtype),
+            conv_weight=conv1d_weight.flatten(1),
+            conv_bias=conv1d_bias,
+            x_weight=as_dtype(x_proj_weight, dtype),
+            delta_weight=as_dtype(delta_proj_weight, dtype),
+            out_weight=as_dtype(out_proj_weight, dtype),
+            A=A,
+            B=B,
+            C=C,
+            D=D,
+            delta_bias=delta_bias,
+            # A bias or norm applies only to a B or C that is projected.
+            B_bias=as_dtype(B_proj_bias, dtype) if B is None else None,
+            C_bias=as_dtype(C_proj_bias, dtype) if C is None else None,
+            B_rms=as_dtype(b_rms_weight, dtype) if B is None else None,
+            C_rms=as_dtype(c_rms_weight, dtype) if C is None else None,
+            delta_rms=as_dtype(dt_rms_weight, dtype),
+            seq_idx=seq_idx,
         )
         _check_shapes(inputs, is_paddle_linear)
         if needs_gradient(inputs):
@@ -216,15 +229,13 @@ def mamba_inner_fn(
         return as_dtype(out, out_dtype)
 
 
-_HALVES = (paddle.float16, paddle.bfloat16)
-
-
 def _check_shapes(inputs: _Inputs, inputs_first: bool) -> None:
     """Checks what no kernel sees whole; slicing would hide these mistakes."""
 
     def require_that(holds: bool, name: str, expected: str, tensor: Tensor) -> None:
         if not holds:
-            raise ValueError(f"mamba_inner_fn: {name} must be {expected}, got shape {tensor.shape}")
+            shape = list(tensor.shape)
+            raise ValueError(f"mamba_inner_fn: {name} must be {expected}, got shape {shape}")
 
     require_that(inputs.A.ndim == 2, "A", "(channels, states)", inputs.A)
     channels, states = inputs.A.shape
@@ -240,6 +251,8 @@ def _check_shapes(inputs: _Inputs, inputs_first: bool) -> None:
         holds = weight.ndim == 2 and weight.shape[::order][axis] == channels
         require_that(holds, name, f"a matrix with {channels} {role}", weight)
     width = states * (2 if inputs.A.is_complex() else 1)
-    least = inputs.delta_weight.shape[::order][1] + width * ((inputs.B is None) + (inputs.C is None))
+    least = inputs.delta_weight.shape[::order][1] + width * (
+        (inputs.B is None) + (inputs.C is None)
+    )
     holds = inputs.x_weight.shape[::order][0] >= least
     require_that(holds, "x_proj_weight", f"a matrix with at least {least} outputs", inputs.x_weight)

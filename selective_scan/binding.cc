@@ -38,8 +38,8 @@ class Scan {
     p_.C_constant = call_.shape("C", in.C).size() == 2;
     const Shape grouped = (p_.B_constant ? in.C : in.B).shape();
     p_.groups = grouped.size() == 4 ? grouped[1] : 1;
-    call_.require(p_.groups > 0 && p_.channels % p_.groups == 0, "the groups of B and C must divide ",
-                  p_.channels, " channels, got ", p_.groups);
+    call_.require(p_.groups > 0 && p_.channels % p_.groups == 0,
+                  "the groups of B and C must divide ", p_.channels, " channels, got ", p_.groups);
     p_.B = selection("B", in.B);
     p_.C = selection("C", in.C);
     p_.D = call_.floats("D", in.D, {p_.channels});
@@ -51,7 +51,9 @@ class Scan {
   // Each of these asks the forward for one more output.
   Tensor add_ungated() { return attach(p_.ungated, call_.empty_in_layout_of(in_.delta)); }
 
-  Tensor add_last_state() { return attach(p_.last_state, call_.empty(state_shape(), state_dtype())); }
+  Tensor add_last_state() {
+    return attach(p_.last_state, call_.empty(state_shape(), state_dtype()));
+  }
 
   Tensor add_chunk_states() {
     const int64_t chunks = ceil_div(p_.length, PK_SCAN_CHUNK);
@@ -162,8 +164,8 @@ Tensors bwd(In u, In delta, In A, In B, In C, In D, In z, In delta_bias, In dout
 Tensors scan_forward(In u, In delta, In A, In B, In C, In D, In z, In delta_bias, In initial_state,
                      In seq_idx, bool delta_softplus, bool reverse, bool return_last_state,
                      bool return_checkpoints) {
-  Scan scan("selective_scan", {u, delta, A, B, C, D, z, delta_bias, initial_state, seq_idx,
-                               delta_softplus, reverse});
+  Scan scan("selective_scan",
+            {u, delta, A, B, C, D, z, delta_bias, initial_state, seq_idx, delta_softplus, reverse});
   const Tensor last_state = return_last_state ? scan.add_last_state() : Tensor();
   const Tensor checkpoints = return_checkpoints ? scan.add_checkpoints() : Tensor();
   return {scan.forward(), last_state, checkpoints};
@@ -172,8 +174,8 @@ Tensors scan_forward(In u, In delta, In A, In B, In C, In D, In z, In delta_bias
 Tensors scan_backward(In u, In delta, In A, In B, In C, In D, In z, In delta_bias, In initial_state,
                       In seq_idx, bool delta_softplus, bool reverse, In checkpoints, In dout,
                       In dlast_state, In dz, bool recompute_out) {
-  Scan scan("selective_scan", {u, delta, A, B, C, D, z, delta_bias, initial_state, seq_idx,
-                               delta_softplus, reverse});
+  Scan scan("selective_scan",
+            {u, delta, A, B, C, D, z, delta_bias, initial_state, seq_idx, delta_softplus, reverse});
   scan.use_checkpoints(checkpoints);
   const ScanGradients d = scan.backward(dout, dlast_state, dz, recompute_out);
   return {d.du, d.ddelta, d.dA, d.dB, d.dC, d.dD, d.dz, d.ddelta_bias, d.dinitial_state, d.out};
@@ -193,8 +195,8 @@ Tensor state_update(In state, In x, In dt, In A, In B, In C, In D, In z, In dt_b
   p.dt_softplus = dt_softplus;
   const bool has_groups = call.shape("B", B).size() == 3;
   p.groups = has_groups ? B.dims()[1] : 1;
-  call.require(p.groups > 0 && p.heads % p.groups == 0, "the groups of B and C must divide ", p.heads,
-               " heads, got ", p.groups);
+  call.require(p.groups > 0 && p.heads % p.groups == 0, "the groups of B and C must divide ",
+               p.heads, " heads, got ", p.groups);
   call.shape("dt", dt);
   call.shape("A", A);
   call.shape("C", C);
@@ -225,6 +227,7 @@ Tensor state_update(In state, In x, In dt, In A, In B, In C, In D, In z, In dt_b
 
 PYBIND11_MODULE(_native, module) {
   using namespace pybind11::literals;
+  translate_errors();
   module.def("fwd", &fwd, "u"_a, "delta"_a, "A"_a, "B"_a, "C"_a, "D"_a, "z"_a, "delta_bias"_a,
              "delta_softplus"_a);
   module.def("bwd", &bwd, "u"_a, "delta"_a, "A"_a, "B"_a, "C"_a, "D"_a, "z"_a, "delta_bias"_a,

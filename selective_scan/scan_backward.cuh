@@ -1,7 +1,8 @@
 // With a_t = exp(dt_t * A), dy = dout * silu(z) and g_t = dL/dh_t = dy_t * C_t + a_{t+1} * g_{t+1}:
 //
 //   w_t = g_t * a_t * h_{t-1}    dA = sum of w_t * dt_t    ddt_t = sum of w_t * A + u_t * g_t * B_t
-//   dB_t = g_t * dt_t * u_t      dC_t = dy_t * h_t         du_t = sum of dt_t * g_t * B_t + D * dy_t
+//   dB_t = g_t * dt_t * u_t      dC_t = dy_t * h_t         du_t = sum of dt_t * g_t * B_t + D *
+//   dy_t
 //
 // A block takes its strip's tiles last to first. From a tile's checkpoint it finds h at the start
 // of each octet; then, for each octet and state, it replays eight steps into registers and walks g
@@ -83,7 +84,8 @@ __global__ __launch_bounds__(kThreads, kConstant ? 1 : kForwardResident) void sc
         const Four<Number> C = states.C(stage.quads[quad], i);
 #pragma unroll
         for (int t = kQuadSteps - 1; t >= 0; --t) {
-          g[i] = (conjugate(C[t]) * dy[t] + g[i]) * conjugate(decay(states.rate[i], dt[t], reset[t]));
+          g[i] =
+              (conjugate(C[t]) * dy[t] + g[i]) * conjugate(decay(states.rate[i], dt[t], reset[t]));
         }
       }
     }
@@ -120,7 +122,8 @@ class Backward {
         states_(block_, lane_ >> 2 & 3),
         D_(block_.active ? read_or_zero(p_.D, block_.channel()) : 0.f) {
 #pragma unroll
-    for (int i = 0; i < kLaneStates; ++i) g_[i] = block_.read_state(p_.dlast_state, states_.index[i]);
+    for (int i = 0; i < kLaneStates; ++i)
+      g_[i] = block_.read_state(p_.dlast_state, states_.index[i]);
     for (int later = pass.segments - 1; later > block_.segment && block_.active; --later) {
 #pragma unroll
       for (int i = 0; i < kLaneStates; ++i) {
@@ -137,9 +140,11 @@ class Backward {
       block_.load(tile, pass_.delta, stage.delta);
       block_.load(tile, pass_.z, stage.z);
       block_.load(tile, pass_.dout, stage.dout);
-      if (tile > 0 && block_.active) cuda::prefetch_to_l2(block_.checkpoint(tile) + states_.index[0]);
+      if (tile > 0 && block_.active)
+        cuda::prefetch_to_l2(block_.checkpoint(tile) + states_.index[0]);
     };
-    block_.template for_each_tile<-1>(stages, load, [&](int tile, Stage& stage) { run_tile(tile, stage); });
+    block_.template for_each_tile<-1>(stages, load,
+                                      [&](int tile, Stage& stage) { run_tile(tile, stage); });
     write_parameter_sums();
   }
 
@@ -312,12 +317,14 @@ class Backward {
     Two total = reinterpret_cast<const Two*>(&shared_.warp_sums[octet & 1][0])[threadIdx.x];
 #pragma unroll
     for (int warp = 1; warp < kWarps; ++warp) {
-      const Two more = reinterpret_cast<const Two*>(&shared_.warp_sums[octet & 1][warp])[threadIdx.x];
+      const Two more =
+          reinterpret_cast<const Two*>(&shared_.warp_sums[octet & 1][warp])[threadIdx.x];
       total.first += more.first;
       total.second += more.second;
     }
     const int64_t row = (int64_t{block_.batch_group} * pass_.tiles + tile) * kTileOctets + octet;
-    reinterpret_cast<Two*>(pass_.step_sums + row * pass_.group_strips + block_.group_strip)[threadIdx.x] = total;
+    reinterpret_cast<Two*>(pass_.step_sums + row * pass_.group_strips +
+                           block_.group_strip)[threadIdx.x] = total;
   }
 
   __device__ void write_parameter_sums() const {
@@ -329,14 +336,16 @@ class Backward {
     const auto put = [&](int slot, auto value) {
       const auto* parts = reinterpret_cast<const float*>(&value);
 #pragma unroll
-      for (int k = 0; k < sizeof(value) / sizeof(float); ++k) slots[(slot + k) * p_.channels] = parts[k];
+      for (int k = 0; k < sizeof(value) / sizeof(float); ++k)
+        slots[(slot + k) * p_.channels] = parts[k];
     };
     if (block_.part == 0) put(Slots::kD, dD), put(Slots::kBias, dbias);
 #pragma unroll
     for (int i = 0; i < kLaneStates; ++i) {
       const int slot = states_.index[i] * Slots::kParts;
       put(Slots::kA + slot, dA_[i]);
-      if (kConstant) put(Slots::kB + slot, dB_[i]), put(Slots::kC + slot, dC_[i] * kOutputWeight<Number>);
+      if (kConstant)
+        put(Slots::kB + slot, dB_[i]), put(Slots::kC + slot, dC_[i] * kOutputWeight<Number>);
       if (block_.segment == 0) block_.write_state(g_[i], p_.dinitial_state, states_.index[i]);
     }
   }

@@ -105,7 +105,8 @@ struct Block {
   }
 
   __device__ Summary<Number>* summaries(int of_segment) const {
-    return pass.summaries + ((of_segment * p.batch + batch) * p.channels + channel()) * kSliceStates;
+    return pass.summaries +
+           ((of_segment * p.batch + batch) * p.channels + channel()) * kSliceStates;
   }
 
   // The state on entering a tile other than the first.
@@ -147,13 +148,15 @@ struct Block {
     }
     if (const int steps = steps_in(tile); steps < kTileSteps) {
 #pragma unroll
-      for (int quad = 0; quad < kTileQuads; ++quad) dt[quad] = is_padding(steps, quad) ? 0.f : dt[quad];
+      for (int quad = 0; quad < kTileQuads; ++quad)
+        dt[quad] = is_padding(steps, quad) ? 0.f : dt[quad];
     }
   }
 
   __device__ void share(const float (&values)[kTileQuads], StepValues& with_lanes) const {
 #pragma unroll
-    for (int quad = 0; quad < kTileQuads; ++quad) with_lanes.quads[own_channel][quad][part] = values[quad];
+    for (int quad = 0; quad < kTileQuads; ++quad)
+      with_lanes.quads[own_channel][quad][part] = values[quad];
   }
 
   // Shares dt and dt * u with the channel's other lanes.
@@ -205,7 +208,8 @@ struct Block {
 #pragma unroll
     for (int first = 0; first < kPieces; first += kThreads) {
       const int piece = first + threadIdx.x;
-      if (piece < kPieces) copy_16_bytes_async(reinterpret_cast<uint4*>(quads) + piece, from + piece);
+      if (piece < kPieces)
+        copy_16_bytes_async(reinterpret_cast<uint4*>(quads) + piece, from + piece);
     }
   }
 
@@ -213,25 +217,29 @@ struct Block {
   __device__ void load(int tile, const Tiled& tensor, TileBuffer<T>& buffer) const {
     if (!tensor.data) return;
     if (tensor.vectorized) {
-      for_each_piece<TileBuffer<T>::kVector>(tile, tensor, buffer, [](int, T* shared, T* global, bool inside) {
-        if (inside) return copy_16_bytes_async(shared, global);
-        *reinterpret_cast<uint4*>(shared) = {};
-      });
+      for_each_piece<TileBuffer<T>::kVector>(tile, tensor, buffer,
+                                             [](int, T* shared, T* global, bool inside) {
+                                               if (inside)
+                                                 return copy_16_bytes_async(shared, global);
+                                               *reinterpret_cast<uint4*>(shared) = {};
+                                             });
       return;
     }
     T values[kTileQuads];
     for_each_piece<1>(tile, tensor, buffer, [&](int i, T*, T* global, bool inside) {
       values[i] = inside ? *global : T{};
     });
-    for_each_piece<1>(tile, tensor, buffer, [&](int i, T* shared, T*, bool) { *shared = values[i]; });
+    for_each_piece<1>(tile, tensor, buffer,
+                      [&](int i, T* shared, T*, bool) { *shared = values[i]; });
   }
 
   __device__ void store(int tile, const Tiled& tensor, TileBuffer<T>& buffer) const {
     if (!tensor.data) return;
     if (tensor.vectorized) {
-      for_each_piece<TileBuffer<T>::kVector>(tile, tensor, buffer, [](int, T* shared, T* global, bool inside) {
-        if (inside) *reinterpret_cast<uint4*>(global) = *reinterpret_cast<uint4*>(shared);
-      });
+      for_each_piece<TileBuffer<T>::kVector>(
+          tile, tensor, buffer, [](int, T* shared, T* global, bool inside) {
+            if (inside) *reinterpret_cast<uint4*>(global) = *reinterpret_cast<uint4*>(shared);
+          });
       return;
     }
     for_each_piece<1>(tile, tensor, buffer, [](int, T* shared, T* global, bool inside) {

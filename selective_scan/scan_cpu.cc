@@ -5,7 +5,8 @@
 // to first. With a_t = exp(dt_t * A) and g_t = dL/dh_t = dy_t * C_t + a_{t+1} * g_{t+1}:
 //
 //   w_t = g_t * a_t * h_{t-1}    dA = sum of w_t * dt_t    ddt_t = sum of w_t * A + u_t * g_t * B_t
-//   dB_t = g_t * dt_t * u_t      dC_t = dy_t * h_t         du_t = sum of dt_t * g_t * B_t + D * dy_t
+//   dB_t = g_t * dt_t * u_t      dC_t = dy_t * h_t         du_t = sum of dt_t * g_t * B_t + D *
+//   dy_t
 #include <algorithm>
 
 #include "common/cpu.h"
@@ -46,7 +47,9 @@ struct Partials {
   float *dD, *dbias;            // (batch, channels)
 };
 
-int64_t strips_per_group(const pk_scan_params& p) { return ceil_div(p.channels / p.groups, kLanes); }
+int64_t strips_per_group(const pk_scan_params& p) {
+  return ceil_div(p.channels / p.groups, kLanes);
+}
 
 template <typename Number>
 class Strip {
@@ -155,8 +158,10 @@ class Strip {
     StateLanes<Number>& state = states_[n];
     std::copy_n(h, kLanes, h_[0]);
     for (int t = 0; t < steps_; ++t) {
-      const Number B = B_[t] = step_factor<Number>(p_.B, p_.B_constant, batch_, group_, n, step_at(t));
-      const Number C = C_[t] = step_factor<Number>(p_.C, p_.C_constant, batch_, group_, n, step_at(t));
+      const Number B = B_[t] =
+          step_factor<Number>(p_.B, p_.B_constant, batch_, group_, n, step_at(t));
+      const Number C = C_[t] =
+          step_factor<Number>(p_.C, p_.C_constant, batch_, group_, n, step_at(t));
       const float reset = reset_[t];
       FOR_LANES(c) {
         a_[t][c] = decay(state.rate[c], dt_[t][c], reset);
@@ -285,8 +290,8 @@ void add_partials(const pk_scan_params& p, const Partials<Number>& partials) {
   cpu::for_each(p.batch * p.groups * per_strip, 64 + 2 * strips, [&](int64_t i) {
     const int64_t row = i / per_strip, within = i % per_strip;
     const auto add = [&](const Number* steps, const pk_tensor& gradient) {
-      write_step(strided_sum(steps + row * strips * per_strip + within, strips, per_strip), gradient,
-                 row / p.groups, row % p.groups, within / p.length, within % p.length);
+      write_step(strided_sum(steps + row * strips * per_strip + within, strips, per_strip),
+                 gradient, row / p.groups, row % p.groups, within / p.length, within % p.length);
     };
     if (!p.B_constant) add(partials.dB_steps, p.dB);
     if (!p.C_constant) add(partials.dC_steps, p.dC);

@@ -81,11 +81,13 @@ __device__ void write_outputs(const Block<T, Number>& block, int tile, Stage& st
   const Pass<Number>& pass = block.pass;
   if (pass.carried_in) {
 #pragma unroll
-    for (int quad = 0; quad < kTileQuads; ++quad) y[quad] += pass.carried_in[block.carried_index(tile, quad)];
+    for (int quad = 0; quad < kTileQuads; ++quad)
+      y[quad] += pass.carried_in[block.carried_index(tile, quad)];
   }
   if (pass.carried_out) {
 #pragma unroll
-    for (int quad = 0; quad < kTileQuads; ++quad) pass.carried_out[block.carried_index(tile, quad)] = y[quad];
+    for (int quad = 0; quad < kTileQuads; ++quad)
+      pass.carried_out[block.carried_index(tile, quad)] = y[quad];
     return;
   }
   const OwnSteps<T> u = block.own(pass.u, stage.u), z = block.own(pass.z, stage.z);
@@ -93,7 +95,8 @@ __device__ void write_outputs(const Block<T, Number>& block, int tile, Stage& st
   for (int quad = 0; quad < kTileQuads; ++quad) y[quad] += D * u[quad];
   if (pass.ungated.data) {
 #pragma unroll
-    for (int quad = 0; quad < kTileQuads; ++quad) block.own(pass.delta, stage.delta).set(quad, y[quad]);
+    for (int quad = 0; quad < kTileQuads; ++quad)
+      block.own(pass.delta, stage.delta).set(quad, y[quad]);
   }
   if (pass.z.data) {
 #pragma unroll

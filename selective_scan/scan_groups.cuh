@@ -33,7 +33,8 @@ __global__ void pack_quads(const Pass<Number> pass, Quad<Number>* quads) {
 template <typename Number>
 __global__ void add_step_sums(const Pass<Number> pass) {
   const pk_scan_params& p = pass.p;
-  const int64_t index = cuda::global_thread() / (2 * kSliceStates), per_row = pass.tiles * kTileQuads;
+  const int64_t index = cuda::global_thread() / (2 * kSliceStates),
+                per_row = pass.tiles * kTileQuads;
   const int64_t row = index / per_row, b = row / p.groups, g = row - b * p.groups;
   const int slot = threadIdx.x % (2 * kSliceStates), state = pass.first_state + slot / 2;
   const bool is_dC = slot % 2;

@@ -78,12 +78,12 @@ class Plan {
     return for_each_slice([&] {
       if (recomputes) PK_RETURN_IF_FAILED(scan<false>());
       use(segments);
-      PK_RETURN_IF_FAILED((run<SummaryShared<T, Number>>(scan_backward_summary<T, Number, kConstant>,
-                                                         segments.count - 1)));
-      PK_RETURN_IF_FAILED((run<BackwardShared<T, Number>>(scan_backward<T, Number, kConstant>,
-                                                          segments.count)));
-      PK_RETURN_IF_FAILED(cuda::launch(add_step_sums<Number>, threads(quad_count_ * 2 * kSliceStates),
-                                       context_, pass_));
+      PK_RETURN_IF_FAILED((run<SummaryShared<T, Number>>(
+          scan_backward_summary<T, Number, kConstant>, segments.count - 1)));
+      PK_RETURN_IF_FAILED(
+          (run<BackwardShared<T, Number>>(scan_backward<T, Number, kConstant>, segments.count)));
+      PK_RETURN_IF_FAILED(cuda::launch(add_step_sums<Number>,
+                                       threads(quad_count_ * 2 * kSliceStates), context_, pass_));
       return cuda::sum_columns(pass_.parameter_sums, rows, columns, context_,
                                StoreParameterGradient<Number, kConstant>{p, pass_.first_state});
     });
@@ -100,7 +100,7 @@ class Plan {
     return {tensor.data,         tensor.stride[0],
             tensor.stride[1],    tensor.stride[2],
             tensor.stride[down], tensor.stride[across],
-            channel_last,        extent % kVector == 0 && cuda::can_pack<T>(tensor, across, kVector)};
+            channel_last,        extent % kVector == 0 && cuda::can_pack(tensor, across, kVector)};
   }
 
   void take_summaries_and_carried(int segments, int carried_each) {

@@ -65,13 +65,13 @@ struct Pass {
   int segments, segment_tiles;
   bool summarizing;
 
-  const Quad<Number>* quads;    // (batch, groups, tiles, kTileQuads)
-  Summary<Number>* summaries;   // (segments, batch, channels, kSliceStates)
-  Number* checkpoints;          // (batch, tiles - 1, channels, kSliceStates), optional.
-  const float* carried_in;      // Sums over the earlier slices' states, if there are any.
-  float* carried_out;           // Set if slices follow; the outputs then wait for the last.
-  OctetSums<Number>* step_sums; // (batch, groups, octets, group_strips)
-  float* parameter_sums;        // (segments, batch, ParameterSlots::kCount, channels)
+  const Quad<Number>* quads;     // (batch, groups, tiles, kTileQuads)
+  Summary<Number>* summaries;    // (segments, batch, channels, kSliceStates)
+  Number* checkpoints;           // (batch, tiles - 1, channels, kSliceStates), optional.
+  const float* carried_in;       // Sums over the earlier slices' states, if there are any.
+  float* carried_out;            // Set if slices follow; the outputs then wait for the last.
+  OctetSums<Number>* step_sums;  // (batch, groups, octets, group_strips)
+  float* parameter_sums;         // (segments, batch, ParameterSlots::kCount, channels)
 };
 
 // The floats that a backward block leaves for each channel. dB and dC are those of constants.

@@ -14,7 +14,9 @@ constexpr int kChannels = 64, kStates = 64;
 void update_channels(const pk_scan_update_params& p, int64_t b, int64_t head, int64_t first) {
   const int64_t channels = lesser(kChannels, p.channels - first);
   const int64_t group = head / (p.heads / p.groups), slot = pool_slot(p.state_indices, b, p.slots);
-  const auto row = [&](const pk_tensor& tensor) { return line(tensor, 2, channels, b, head, first); };
+  const auto row = [&](const pk_tensor& tensor) {
+    return line(tensor, 2, channels, b, head, first);
+  };
   float x[kChannels], dt[kChannels], z[kChannels], y[kChannels] = {}, bias[kChannels] = {};
   if (slot < 0) return store(row(p.out), y);
   load(row(p.x), x);
@@ -57,9 +59,10 @@ void update_channels(const pk_scan_update_params& p, int64_t b, int64_t head, in
 PK_EXPORT int pk_scan_update_cpu(const pk_scan_update_params* params, pk_launch*) {
   const pk_scan_update_params& p = *params;
   const int64_t runs = ceil_div(p.channels, kChannels), tasks = p.batch * p.heads * runs;
-  parallel_for(tasks, worker_count(tasks, 16 * tasks * kChannels * p.states), [&](int64_t task, int) {
-    update_channels(p, task / runs / p.heads, task / runs % p.heads, task % runs * kChannels);
-  });
+  parallel_for(
+      tasks, worker_count(tasks, 16 * tasks * kChannels * p.states), [&](int64_t task, int) {
+        update_channels(p, task / runs / p.heads, task / runs % p.heads, task % runs * kChannels);
+      });
   return PK_OK;
 }
 

@@ -18,9 +18,7 @@ template <int kVector>
 __device__ void read_run(const pk_tensor& tensor, int64_t at, float* values) {
   const auto read_as = [&](auto type) {
     using T = decltype(type);
-    const auto pack = Pack<T, kVector>::load(static_cast<const T*>(tensor.data) + at);
-#pragma unroll
-    for (int i = 0; i < kVector; ++i) values[i] = pack[i];
+    Pack<T, kVector>::load(static_cast<const T*>(tensor.data) + at).unpack(values);
   };
   if (tensor.dtype == PK_FLOAT32) return read_as(float{});
   if (tensor.dtype == PK_FLOAT16) return read_as(Half{});
@@ -33,7 +31,8 @@ __global__ __launch_bounds__(kThreads) void scan_update(pk_scan_update_params p,
   const unsigned heads = p.heads, outer = blockIdx.x / channel_blocks;
   const int64_t head = outer % heads, first_row = int64_t{outer / heads} * kRows;
   const int64_t group = unsigned(head) / (heads / unsigned(p.groups));
-  const int64_t channel = int64_t{blockIdx.x % channel_blocks} * (kThreads / lanes) + threadIdx.x / lanes;
+  const int64_t channel =
+      int64_t{blockIdx.x % channel_blocks} * (kThreads / lanes) + threadIdx.x / lanes;
   const int lane = threadIdx.x % lanes;
   const bool active = channel < p.channels;
 
@@ -88,11 +87,6 @@ __global__ __launch_bounds__(kThreads) void scan_update(pk_scan_update_params p,
   }
 }
 
-bool can_pack_any(const pk_tensor& tensor, int axis, int count) {
-  return tensor.dtype == PK_FLOAT32 ? can_pack<float>(tensor, axis, count)
-                                    : can_pack<Half>(tensor, axis, count);
-}
-
 template <typename State, int kVector>
 int update(const pk_scan_update_params& p, const pk_launch* context) {
   int lanes = 1;
@@ -110,9 +104,9 @@ PK_EXPORT int pk_scan_update_cuda(const pk_scan_update_params* params, pk_launch
   return dispatch(p.state.dtype, [&](auto type) {
     using State = decltype(type);
     constexpr int kVector = 16 / sizeof(State);
-    const bool packs = p.states % kVector == 0 && can_pack<State>(p.state, 3, kVector) &&
-                       can_pack_any(p.A, 2, kVector) && can_pack_any(p.B, 2, kVector) &&
-                       can_pack_any(p.C, 2, kVector);
+    const bool packs = p.states % kVector == 0 && can_pack(p.state, 3, kVector) &&
+                       can_pack(p.A, 2, kVector) && can_pack(p.B, 2, kVector) &&
+                       can_pack(p.C, 2, kVector);
     return packs ? update<State, kVector>(p, launch) : update<State, 1>(p, launch);
   });
 }

@@ -6,9 +6,10 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from .cache import compile_kernel, digest, refresh, with_headers
 from .extensions import SOURCE_ROOT, Extension
@@ -64,12 +65,15 @@ def build(
 
         links = {pool.submit(link, extension): extension for extension in extensions}
         libraries: dict[Extension, Path] = {}
-        for finished in as_completed([*objects.values(), *links]):  # type: ignore[misc]
+        work: list[Future[Any]] = [*objects.values(), *links]
+        for finished in as_completed(work):
             finished.result()
             if finished in links:
                 extension = links[finished]
                 libraries[extension], rebuilt = finished.result()
-                outcome = f"built after {time.monotonic() - started:.0f} s" if rebuilt else "up to date"
+                outcome = (
+                    f"built after {time.monotonic() - started:.0f} s" if rebuilt else "up to date"
+                )
                 print(f"[{len(libraries)}/{len(links)}] {extension.name}: {outcome}", flush=True)
         return libraries
     finally:
@@ -93,8 +97,7 @@ def _build_binding(
     if cuda:
         environment["CUDA_HOME"] = str(cuda.home)
         request["defines"] = ["-DPADDLE_WITH_CUDA", *cuda.defines]
-        # CUDA 13 keeps Thrust, which Paddle's headers include, where only nvcc looks.
-        request["include_dirs"] = [str(SOURCE_ROOT), str(cuda.home / "include" / "cccl")]
+        request["include_dirs"] = list(map(str, [SOURCE_ROOT, *cuda.include_dirs]))
     flags = [environment.get(name) for name in _COMPILER_SETTINGS]
     settings = digest([request, target, sys.version, flags])
     library = build_dir / "extensions" / f"{extension.name}-{settings}.so"

@@ -27,6 +27,11 @@ class Cuda:
         return str(self.home / "bin" / "nvcc")
 
     @property
+    def include_dirs(self) -> list[Path]:
+        # CUDA 13 keeps Thrust, which Paddle's headers include, where only nvcc looks.
+        return [self.home / "include", self.home / "include" / "cccl"]
+
+    @property
     def defines(self) -> list[str]:
         return [f"-DPK_NEWEST_SM={self.architectures[-1]}"]
 

@@ -1,0 +1,1 @@
+"""Checks and times the GPU kernels: python -m benchmarks FAMILY --json FILE"""

@@ -1,0 +1,82 @@
+import argparse
+import json
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+
+from paddle_kernels.builder.process import BuildError
+
+from .report import Row, print_row, print_summary
+
+# The function that yields each family's rows. Families are imported on demand, because PyTorch
+# and Paddle must not meet in one process.
+FAMILIES = {
+    "norm": "norm.rows",
+    "conv": "conv.rows",
+    "scan": "scan.rows",
+    "scan-variants": "scan.variant_rows",
+}
+
+
+@dataclass
+class Arguments:
+    family: str = ""
+    json: Path | None = None
+    through_paddle: bool = False
+    no_peers: bool = False
+    library: Path | None = None
+
+
+def parse() -> Arguments:
+    parser = argparse.ArgumentParser("python -m benchmarks", description="Times the GPU kernels.")
+    parser.add_argument("family", choices=FAMILIES)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows here")
+    parser.add_argument(
+        "--through-paddle",
+        action="store_true",
+        help="time the installed Python functions instead; needs Paddle, not PyTorch",
+    )
+    parser.add_argument("--no-peers", action="store_true", help="time only ours and the floor")
+    parser.add_argument(
+        "--library",
+        type=Path,
+        help="a prebuilt kernel library (python -m benchmarks.library) instead of compiling one",
+    )
+    arguments = parser.parse_args(namespace=Arguments())
+    if arguments.through_paddle and arguments.family not in ("norm", "conv", "scan"):
+        parser.error("--through-paddle serves norm, conv and scan")
+    if arguments.json and not arguments.json.parent.is_dir():
+        parser.error(f"--json: there is no folder {arguments.json.parent}")
+    return arguments
+
+
+def main() -> None:
+    arguments = parse()
+    if arguments.through_paddle:
+        from . import through_paddle
+
+        gpu, measured = through_paddle.gpu_name(), through_paddle.rows(arguments.family)
+    else:
+        from .entry_points import Kernels
+        from .timing import gpu_name
+
+        module, function = FAMILIES[arguments.family].split(".")
+        gpu, kernels = gpu_name(), Kernels(arguments.library)
+        family = getattr(import_module(f".{module}", __package__), function)
+        measured = family(kernels, not arguments.no_peers)
+    print(gpu)
+    rows: list[Row] = []
+    for row in measured:
+        print_row(row)
+        rows.append(row)
+    print_summary(rows)
+    if arguments.json:
+        document = {"gpu": gpu, "rows": [row.as_json() for row in rows]}
+        arguments.json.write_text(json.dumps(document, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except BuildError as error:
+        raise SystemExit(f"error: {error}") from None

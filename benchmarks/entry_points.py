@@ -1,0 +1,80 @@
+"""Calls the kernels' C entry points on PyTorch tensors."""
+
+import ctypes
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from paddle_kernels.builder.extensions import SOURCE_ROOT
+
+from .library import build_library
+
+_HEADERS = ("common/api.h", "fused_ln/norm.h", "causal_conv1d/conv.h", "selective_scan/scan.h")
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.complex64, torch.int32, torch.int64)
+_NEEDS_WORKSPACE = -1
+
+
+def _read_structs() -> dict[str, Any]:
+    """Mirrors the headers' structs, so that the two cannot drift apart."""
+    types: dict[str, Any] = {
+        "int64_t": ctypes.c_int64,
+        "double": ctypes.c_double,
+        "void*": ctypes.c_void_p,
+    }
+    text = re.sub(r"//.*", "", "".join((SOURCE_ROOT / header).read_text() for header in _HEADERS))
+    for struct, body in re.findall(r"typedef struct (\w+) \{(.*?)\}", text, re.DOTALL):
+        fields = [
+            (name, types[kind] * int(count) if count else types[kind])
+            for kind, names in re.findall(r"(\S+) ([^;]+);", body)
+            for name, count in re.findall(r"(\w+)(?:\[(\d+)\])?", names)
+        ]
+        types[struct] = type(struct, (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})
+    return types
+
+
+class Kernels:
+    def __init__(self, library: Path | None) -> None:
+        major, minor = torch.cuda.get_device_capability()
+        self._library = ctypes.CDLL(str((library or build_library([10 * major + minor])).resolve()))
+        self._types = _read_structs()
+
+    def checkpoint_floats(self, **fields: object) -> int:
+        function = self._library.pk_scan_checkpoint_floats_cuda
+        function.restype = ctypes.c_int64
+        return function(ctypes.byref(self._struct("pk_scan_params", fields)))
+
+    def bind(self, entry: str, **fields: object) -> Callable[[], None]:
+        """Runs pk_ENTRY_cuda once, and returns a function that runs it again."""
+        params = self._struct(f"pk_{re.sub('_(for|back)ward', '', entry)}_params", fields)
+        launch = self._types["pk_launch"](torch.cuda.current_stream().cuda_stream)
+        function = getattr(self._library, f"pk_{entry}_cuda")
+
+        def call() -> None:
+            status = function(ctypes.byref(params), ctypes.byref(launch))
+            if status == _NEEDS_WORKSPACE:
+                # Kept in `fields`, which keeps every tensor alive as long as this function.
+                fields["workspace"] = workspace = torch.empty(
+                    launch.workspace_bytes, dtype=torch.uint8, device="cuda"
+                )
+                launch.workspace = workspace.data_ptr()
+                status = function(ctypes.byref(params), ctypes.byref(launch))
+            if status:
+                raise RuntimeError(f"pk_{entry}_cuda failed with status {status}")
+
+        call()
+        return call
+
+    def _struct(self, name: str, fields: dict[str, object]) -> ctypes.Structure:
+        struct, kinds = self._types[name](), dict(self._types[name]._fields_)
+        for key, value in fields.items():
+            if isinstance(value, torch.Tensor) and kinds[key] is ctypes.c_void_p:
+                value = value.data_ptr()
+            elif isinstance(value, torch.Tensor):
+                strides = [s * (n > 1) for s, n in zip(value.stride(), value.shape, strict=True)]
+                value = kinds[key](value.data_ptr(), _DTYPES.index(value.dtype), (*strides,))
+            if value is not None:
+                setattr(struct, key, value)
+        return struct

@@ -1,0 +1,119 @@
+"""Times the installed Python functions under Paddle's autograd, to expose any copy they add.
+
+Times run between two CUDA events, so unlike the profiler's they include the gaps between kernels.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from statistics import median
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+import paddle_kernels
+
+from . import shapes
+from .report import Row
+
+_REPEATS = 15
+# Copying this much empties L2, and lasts long enough for the host to queue a call behind it.
+_EVICTION_BYTES = 2 << 30
+
+
+def gpu_name() -> str:
+    if not paddle.is_compiled_with_cuda() or paddle.device.cuda.device_count() == 0:
+        raise SystemExit("error: the benchmark needs a CUDA GPU, and Paddle sees none")
+    return paddle.device.cuda.get_device_name()
+
+
+class _Timer:
+    def __init__(self) -> None:
+        self._random = np.random.default_rng(0)
+        self._buffer = paddle.to_tensor(np.ones(_EVICTION_BYTES // 8))
+        self._pool = self._random.standard_normal(1_000_003, np.float32)
+
+    def normal(self, *shape: int, layout: str = "", dtype: str = "bfloat16") -> Tensor:
+        order = [0, 2, 1] if layout == "channel-last" else list(range(len(shape)))
+        values = np.resize(self._random.permutation(self._pool), [shape[axis] for axis in order])
+        if dtype == "bfloat16":  # Paddle reads uint16 as bfloat16.
+            values = (values.view(np.uint32) >> 16).astype(np.uint16)
+        return paddle.to_tensor(values).transpose(order)
+
+    def rows(
+        self, op: str, layout: str, function: Callable[..., Tensor], inputs: Sequence[Tensor]
+    ) -> Iterator[Row]:
+        shape = inputs[0].shape
+        dout = self.normal(*shape, layout=layout)
+        times = [self._once(function, inputs, dout) for _ in range(_REPEATS + 1)][1:]
+        for direction, column in zip(("fwd", "bwd"), zip(*times, strict=True), strict=True):
+            yield Row(op, direction, shape, layout, round(median(column), 2))
+
+    def _once(
+        self, function: Callable[..., Tensor], inputs: Sequence[Tensor], dout: Tensor
+    ) -> list[float]:
+        events = [paddle.device.Event(enable_timing=True) for _ in range(4)]
+
+        def start(event: paddle.device.Event) -> None:
+            self._buffer.clone()
+            event.record()
+
+        # Identity layers at both ends time our backward alone: not the engine's copy of the
+        # gradient that it is given, and not the accumulation into leaves.
+        leaves = [tensor.detach() for tensor in inputs]
+        for leaf in leaves:
+            leaf.stop_gradient = False
+        passed = _Probe.apply(events[3].record, lambda: [None] * len(leaves), *leaves)
+        start(events[0])
+        out = function(*passed)
+        events[1].record()
+        (out,) = _Probe.apply(lambda: start(events[2]), lambda: [dout], out)
+        out.backward(dout)
+        paddle.device.synchronize()
+        return [1000 * events[i].elapsed_time(events[i + 1]) for i in (0, 2)]
+
+
+class _Probe(paddle.autograd.PyLayer):
+    """Passes tensors through; its backward calls `on_backward` and returns the given gradients."""
+
+    @staticmethod
+    def forward(
+        ctx: paddle.autograd.PyLayerContext,
+        on_backward: object,
+        gradients: Callable[[], object],
+        *tensors: Tensor,
+    ) -> list[Tensor]:
+        ctx.on_backward, ctx.gradients = on_backward, gradients()
+        return [tensor.detach() for tensor in tensors]
+
+    @staticmethod
+    def backward(ctx: paddle.autograd.PyLayerContext, *gradients: Tensor) -> tuple[Tensor, ...]:
+        ctx.on_backward()
+        return tuple(ctx.gradients)
+
+
+def rows(family: str) -> Iterator[Row]:
+    timer = _Timer()
+    normal = timer.normal
+    if family == "norm":
+        for op, parameters in (("rms_norm", 1), ("layer_norm", 2)):
+            for count, width in shapes.NORM:
+                inputs = [normal(count, width), *(normal(width) for _ in range(parameters))]
+                yield from timer.rows(op, "rows", getattr(paddle_kernels, op), inputs)
+        return
+    for batch, channels, length in shapes.CONV if family == "conv" else shapes.SCAN:
+        for layout in shapes.LAYOUTS:
+            x = normal(batch, channels, length, layout=layout)
+            if family == "conv":
+                function = partial(paddle_kernels.causal_conv1d_fn, activation="silu")
+                inputs = [x, normal(channels, shapes.CONV_WIDTH), normal(channels)]
+                yield from timer.rows("causal_conv1d", layout, function, inputs)
+                continue
+            delta, z = (normal(batch, channels, length, layout=layout) for _ in range(2))
+            B, C = (normal(batch, shapes.SCAN_STATES, length, layout=layout) for _ in range(2))
+            D, bias = (normal(channels, dtype="float32") for _ in range(2))
+            A = -normal(channels, shapes.SCAN_STATES, dtype="float32").exp()
+            function = partial(paddle_kernels.selective_scan_fn, delta_softplus=True)
+            yield from timer.rows(
+                "selective_scan", layout, function, [x, delta, A, B, C, D, z, bias]
+            )

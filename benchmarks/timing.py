@@ -1,0 +1,77 @@
+"""Kernel time with a cold L2, from PyTorch's profiler."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from statistics import median
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from .report import Row
+
+Call = Callable[[], object]
+_REPEATS = 15
+
+
+def gpu_name() -> str:
+    if not torch.cuda.is_available():
+        raise SystemExit("error: the benchmark needs a CUDA GPU, and PyTorch sees none")
+    return torch.cuda.get_device_name()
+
+
+@cache
+def _eviction_buffer() -> torch.Tensor:
+    size = 4 * torch.cuda.get_device_properties(0).L2_cache_size
+    return torch.zeros(size // 4, dtype=torch.int32, device="cuda")
+
+
+def kernel_times(calls: Sequence[Call]) -> list[float]:
+    """For each call, the median of the summed time of all its kernels, copies and fills, in us."""
+    evict = _eviction_buffer().bitwise_not_  # No operator uses it, so it also separates the calls.
+    for call in calls:
+        call()
+    torch.cuda.synchronize()
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
+        for call in [*calls] * _REPEATS:  # In turn, so that all see the same clocks.
+            evict()
+            call()
+        torch.cuda.synchronize()
+    events = [e for e in profiler.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+    totals: list[float] = []
+    for event in sorted(events, key=lambda event: event.time_range.start):
+        if "bitwise_not" in event.name:
+            totals.append(0)
+        else:
+            totals[-1] += event.time_range.elapsed_us()
+    if len(totals) != len(calls) * _REPEATS:
+        raise RuntimeError(f"the profiler saw {len(totals)} of {len(calls) * _REPEATS} calls")
+    return [round(median(totals[index :: len(calls)]), 2) for index in range(len(calls))]
+
+
+def measure(
+    labels: tuple[str, str, Sequence[int], str],
+    ours: Call,
+    floor: Call | None,
+    peers: Mapping[str, Call],
+) -> Row:
+    """`labels` are the row's op, direction, shape and layout."""
+    ours_us, *others = kernel_times([ours, *peers.values(), *([floor] if floor else [])])
+    floor_us = others.pop() if floor else None
+    return Row(*labels, ours_us, floor_us, dict(zip(peers, others, strict=True)))
+
+
+def with_backward(
+    function: Callable[..., torch.Tensor], inputs: Sequence[torch.Tensor], dout: torch.Tensor
+) -> tuple[Call, Call]:
+    """A peer's forward and backward, through autograd."""
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    out = function(*leaves)
+    return (
+        lambda: function(*leaves),
+        lambda: torch.autograd.grad(out, leaves, dout, retain_graph=True),
+    )
+
+
+def floors(x: torch.Tensor, y: torch.Tensor) -> tuple[Call, Call]:
+    """Elementwise kernels over a forward's bytes (read, write) and a backward's (two reads)."""
+    return (lambda: x * 2), (lambda: x + y)

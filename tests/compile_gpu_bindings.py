@@ -1,0 +1,26 @@
+"""Compiles the bindings' GPU branches against the headers of any installed Paddle."""
+
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+
+from paddle.utils.cpp_extension.extension_utils import find_paddle_includes
+
+from paddle_kernels.builder.extensions import EXTENSIONS
+from paddle_kernels.builder.process import run
+from paddle_kernels.builder.toolchain import default_jobs, find_cuda, find_toolchain
+
+cuda = find_cuda([])
+folders = [*find_paddle_includes(), sysconfig.get_path("include"), *cuda.include_dirs]
+flags = ["-fsyntax-only", "-DPADDLE_WITH_CUDA", "-DPADDLE_WITH_CUSTOM_KERNEL", *cuda.defines]
+
+
+def compile_binding(source):
+    command = find_toolchain(cuda).command(source)
+    run([*command, *flags, *(f"-I{folder}" for folder in folders), source], f"compiling {source}")
+    return source.parent.name, source.name
+
+
+sources = [source for extension in EXTENSIONS.values() for source in extension.binding_sources()]
+with ThreadPoolExecutor(default_jobs()) as pool:
+    for parts in pool.map(compile_binding, sources):
+        print("/".join(parts), "compiles")

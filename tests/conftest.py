@@ -1,0 +1,30 @@
+import zlib
+
+import numpy as np
+import paddle
+import pytest
+
+from tests.support import HAS_GPU
+
+
+@pytest.fixture(params=["cpu", "gpu"] if HAS_GPU else ["cpu"])
+def device(request):
+    paddle.set_device(request.param)
+    return request.param
+
+
+@pytest.fixture
+def gpu():
+    if not HAS_GPU:
+        pytest.skip("needs a GPU")
+    paddle.set_device("gpu")
+
+
+@pytest.fixture
+def cpu():
+    paddle.set_device("cpu")
+
+
+@pytest.fixture
+def rng(request):
+    return np.random.default_rng(zlib.crc32(request.node.name.encode()))

@@ -1,0 +1,237 @@
+"""Faults that any operator could have, tried on each of them."""
+
+from dataclasses import replace
+from itertools import combinations
+
+import numpy as np
+import paddle
+import pytest
+from paddle.distributed.fleet.utils import recompute
+
+import paddle_kernels as pk
+from tests import cases
+from tests.support import (
+    as_list,
+    assert_equal,
+    check,
+    gradients,
+    random_like,
+    tensors,
+    to_numpy,
+    trainable,
+)
+
+
+def conv_case(rng, shape, layout):
+    return cases.conv(rng, shape, layout=layout) | cases.conv_states(rng, shape, 4)
+
+
+def scan_case(rng, shape, layout):
+    initial = cases.numbers(rng, (*shape[:2], 16))
+    return cases.scan(rng, shape, layout=layout) | {
+        "initial_state": initial,
+        "return_last_state": True,
+    }
+
+
+# name: (function, reference, arguments for a shape and layout, optional tensors)
+OPERATORS = {
+    "rms_norm": (
+        pk.rms_norm,
+        pk.rms_norm_ref,
+        lambda r, s, _: cases.norm(r, s, centered=False),
+        [],
+    ),
+    "layer_norm": (pk.layer_norm, pk.layer_norm_ref, lambda r, s, _: cases.norm(r, s), []),
+    "conv": (pk.causal_conv1d_fn, pk.causal_conv1d_ref, conv_case, ["bias", "initial_states"]),
+    "scan": (
+        *(pk.selective_scan_fn, pk.selective_scan_ref, scan_case),
+        ["D", "z", "delta_bias", "initial_state"],
+    ),
+    "mamba": (
+        *(pk.mamba_inner_fn, pk.mamba_inner_ref, lambda r, s, x: cases.mamba(r, s, layout=x)),
+        ["conv1d_bias", "out_proj_bias", "D", "delta_bias"],
+    ),
+}
+KERNELS = [name for name in OPERATORS if name != "mamba"]
+EACH_OPERATOR = pytest.mark.parametrize("name", OPERATORS)
+
+
+def subsets(items):
+    return [set(chosen) for size in range(len(items) + 1) for chosen in combinations(items, size)]
+
+
+def results_of(function, arguments, cotangents):
+    outputs = as_list(function(**arguments))
+    paddle.autograd.backward(outputs, cotangents)
+    return {f"output {i}": output for i, output in enumerate(outputs)} | {
+        name: leaf.grad for name, leaf in trainable(arguments).items()
+    }
+
+
+def prepare(name, rng, shape=(2, 8, 40), layout="last"):
+    function, _, make, _ = OPERATORS[name]
+    inputs = make(rng, shape, layout)
+    outputs = as_list(function(**tensors(inputs)))
+    return function, inputs, [random_like(output, rng).tensor() for output in outputs]
+
+
+@pytest.mark.parametrize("name", ["conv", "scan", "mamba"])
+def test_every_subset_of_optional_inputs(device, rng, name):
+    function, reference, make, optional = OPERATORS[name]
+    for absent in subsets(optional):
+        check(function, reference, make(rng, (2, 8, 12), "last") | dict.fromkeys(absent), rng)
+
+
+@EACH_OPERATOR
+def test_every_subset_of_frozen_inputs(device, rng, name):
+    function, inputs, cotangents = prepare(name, rng, (1, 4, 6))
+    expected = results_of(function, tensors(inputs), cotangents)
+    names = list(trainable(tensors(inputs)))
+    for frozen in subsets(names)[:-1]:
+        arguments = tensors(inputs | {key: replace(inputs[key], frozen=True) for key in frozen})
+        outputs = as_list(function(**arguments))
+        for key, gradient in gradients(outputs, arguments, cotangents).items():
+            assert_equal(gradient, expected[key], key)
+
+
+@EACH_OPERATOR
+def test_without_gradients(device, rng, name):
+    function, inputs, _ = prepare(name, rng)
+    with paddle.no_grad():
+        outputs = as_list(function(**tensors(inputs)))
+    for output, expected in zip(outputs, as_list(function(**tensors(inputs))), strict=True):
+        assert output.stop_gradient
+        assert_equal(output, expected)
+
+
+@EACH_OPERATOR
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_recompute(device, rng, name, reentrant):
+    function, inputs, cotangents = prepare(name, rng)
+
+    def recomputed(**arguments):
+        names = list(trainable(arguments))
+
+        def block(*leaves):
+            return function(**arguments | dict(zip(names, leaves, strict=True)))
+
+        leaves = trainable(arguments).values()
+        return recompute(block, *leaves, use_reentrant=reentrant, preserve_rng_state=False)
+
+    expected = results_of(function, tensors(inputs), cotangents)
+    for key, result in results_of(recomputed, tensors(inputs), cotangents).items():
+        assert_equal(result, expected[key], key)
+
+
+@EACH_OPERATOR
+@pytest.mark.parametrize("layout", ["first", "last"])
+def test_repeated_backward_is_bit_identical(device, rng, name, layout):
+    function, inputs, cotangents = prepare(name, rng, (3, 96, 600), layout)
+    arguments = tensors(inputs)
+    outputs = as_list(function(**arguments))
+    first = gradients(outputs, arguments, cotangents, retain_graph=True)
+    for _ in range(20):
+        for key, again in gradients(outputs, arguments, cotangents, retain_graph=True).items():
+            assert_equal(again, first[key], key)
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_thread_count_changes_nothing(cpu, rng, name, monkeypatch):
+    function, inputs, cotangents = prepare(name, rng, (3, 200, 600))
+    runs = []
+    for threads in ("1", "3"):
+        monkeypatch.setenv("PADDLE_KERNELS_NUM_THREADS", threads)
+        runs.append(results_of(function, tensors(inputs), cotangents))
+    for key, result in runs[0].items():
+        assert_equal(result, runs[1][key], key)
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_gradient_shared_with_a_residual_branch(device, rng, name):
+    def with_residual(function):
+        return lambda **arguments: (
+            next(iter(arguments.values())) + as_list(function(**arguments))[0]
+        )
+
+    function, reference, make, _ = OPERATORS[name]
+    check(with_residual(function), with_residual(reference), make(rng, (2, 8, 40), "first"), rng)
+
+
+@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("shape", [(0, 8, 4096), (2, 0, 8), (2, 8, 0)], ids=str)
+def test_empty_inputs(device, rng, name, shape):
+    function, _, make, _ = OPERATORS[name]
+    inputs = make(rng, shape, "first")
+    arguments = tensors(inputs)
+    out, *states = as_list(function(**arguments))
+    assert out.shape == list(shape)
+    if states and shape[2] == 0:
+        assert_equal(states[0], arguments.get("initial_state", arguments.get("initial_states")))
+    out.backward(random_like(out, rng).tensor())
+    for key, leaf in trainable(arguments).items():
+        if 0 not in leaf.shape:
+            assert leaf.grad.shape == leaf.shape and not to_numpy(leaf.grad).any(), key
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_nan_is_passed_on(device, rng, name):
+    function, inputs, _ = prepare(name, rng)
+    inputs["delta" if name == "scan" else "x"].values[1, 2, 3] = np.nan
+    out = to_numpy(as_list(function(**tensors(inputs)))[0])
+    assert np.isnan(out[1, 2, 3]) and np.isfinite(out[0]).all()
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_side_stream(gpu, rng, name):
+    function, inputs, cotangents = prepare(name, rng, (3, 96, 600))
+    expected, arguments = results_of(function, tensors(inputs), cotangents), tensors(inputs)
+    paddle.device.synchronize()
+    stream = paddle.device.Stream()
+    with paddle.device.stream_guard(stream):
+        for key, result in results_of(function, arguments, cotangents).items():
+            stream.synchronize()
+            assert_equal(result, expected[key], key)
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_cuda_graph_replays_on_new_data(gpu, rng, name):
+    from paddle.device.cuda.graphs import CUDAGraph
+
+    function, inputs, _ = prepare(name, rng, (1, 64, 2000), "first")
+    arguments, fresh = tensors(inputs), tensors(OPERATORS[name][2](rng, (1, 64, 2000), "first"))
+    with paddle.no_grad():
+        graph = CUDAGraph()
+        graph.capture_begin()
+        outputs = as_list(function(**arguments))
+        graph.capture_end()
+        for key, tensor in trainable(arguments).items():
+            paddle.assign(fresh[key], tensor)
+        graph.replay()
+        paddle.device.synchronize()
+        for pair in zip(outputs, as_list(function(**fresh)), strict=True):
+            assert_equal(*pair)
+        graph.reset()
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_device_follows_the_tensor(gpu, rng, name):
+    function, inputs, _ = prepare(name, rng)
+    on_gpu = tensors(inputs)
+    paddle.set_device("cpu")
+    assert all(out.place.is_gpu_place() for out in as_list(function(**on_gpu)))
+    on_cpu = tensors(inputs)
+    paddle.set_device("gpu")
+    assert all(out.place.is_cpu_place() for out in as_list(function(**on_cpu)))
+    second = list(inputs)[1]
+    with pytest.raises(ValueError, match=r"must be on Place\(gpu:0\) like"):
+        function(**on_gpu | {second: on_cpu[second]})
+
+
+def test_models_names_are_ours():
+    from mamba_ssm_paddle.ops import causal_conv1d_interface, selective_scan_interface
+    from mamba_ssm_paddle.ops.triton import selective_state_update
+
+    modules = (causal_conv1d_interface, selective_scan_interface, selective_state_update)
+    exported = {name: getattr(module, name) for module in modules for name in module.__all__}
+    assert exported == {name: getattr(pk, name) for name in pk.__all__ if "norm" not in name}

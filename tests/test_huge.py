@@ -1,0 +1,68 @@
+"""Offsets past 32 bits: the last rows of a huge tensor equal the same rows run alone."""
+
+import causal_conv1d_cuda_pd as conv
+import numpy as np
+import paddle
+import pytest
+import selective_scan_cuda_pd as scan
+
+import fused_ln
+from tests import cases
+from tests.support import LAYOUTS, Input, assert_close, assert_equal, tensors
+
+pytestmark = pytest.mark.slow
+SEQUENCES = (1025, 1024, 4096)
+
+
+def huge_and_tail(rng, shape, layout="first"):
+    """A bf16 tensor whose last row differs from all the others, and a copy of that row."""
+    order = [0, 2, 1] if layout == "last" else list(range(len(shape)))
+    rows = Input(rng.standard_normal((2, *shape[1:])).transpose(order), "bfloat16").tensor().numpy()
+    values = np.empty((shape[0], *rows.shape[1:]), rows.dtype)
+    values[:-1], values[-1] = rows
+    return paddle.to_tensor(values).transpose(order), paddle.to_tensor(rows[1:]).transpose(order)
+
+
+def tail(tensor):
+    return tensor[-1:].clone()
+
+
+def test_norm(device, rng):
+    x, last = huge_and_tail(rng, (599200, 7168))
+    scale = Input(rng.uniform(0.5, 1.5, 7168), "bfloat16", frozen=True).tensor()
+    y, invvar = fused_ln.fused_rms_norm(x, scale, 1e-5)
+    alone, invvar_alone = fused_ln.fused_rms_norm(last, scale, 1e-5)
+    assert_equal(tail(y), alone)
+    del y
+    dx, _ = fused_ln.fused_rms_norm_grad_func(x, scale, invvar, x, 1e-5)
+    assert_equal(
+        tail(dx), fused_ln.fused_rms_norm_grad_func(last, scale, invvar_alone, last, 1e-5)[0]
+    )
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_conv(device, rng, layout):
+    _, weight, bias, _ = tensors(cases.conv(rng, (1, SEQUENCES[1], 1))).values()
+
+    def run(x):
+        out = tail(conv.causal_conv1d_fwd(x, weight, bias, None, None, None, True))
+        dx = conv.causal_conv1d_bwd(x, weight, bias, x, None, None, None, None, False, True)[0]
+        return out, tail(dx)
+
+    for pair in zip(*map(run, huge_and_tail(rng, SEQUENCES, layout)), strict=True):
+        assert_equal(*pair)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_scan(device, rng, layout):
+    A = cases.decay_rates(rng, (SEQUENCES[1], 16)).tensor()
+
+    def run(u):
+        inputs = (u, u, A, u[:, :16], u[:, 16:32], None, None, None)
+        out = tail(scan.fwd(*inputs, True)[0])
+        du, ddelta, _, dB, dC, _, _ = scan.bwd(*inputs, u, None, None, None, True, False)
+        return out, *map(tail, (du, ddelta, dB, dC))
+
+    # A single row is cut into segments, which rounds differently.
+    for pair in zip(*map(run, huge_and_tail(rng, SEQUENCES, layout)), strict=True):
+        assert_close(*pair)

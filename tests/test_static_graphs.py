@@ -1,0 +1,112 @@
+import subprocess
+import sys
+
+import numpy as np
+import paddle
+import pytest
+from paddle.static import InputSpec
+
+import fast_ln
+import fused_ln
+import paddle_bwd_ops
+import paddle_kernels as pk
+from tests.support import Input, assert_close, assert_equal
+
+
+class Norms(paddle.nn.Layer):
+    def __init__(self):
+        super().__init__()
+        uniform = paddle.nn.initializer.Uniform(0.5, 1.5)
+        self.scale = self.create_parameter([1024], default_initializer=uniform)
+        self.bias = self.create_parameter([1024], default_initializer=uniform)
+
+    def forward(self, x):
+        x = fast_ln.fast_ln(x, self.scale, self.bias, 1e-5)[0]
+        x = fast_ln.fast_rms_norm(x, self.scale, 1e-5)[0]
+        x = pk.layer_norm(x, self.scale, self.bias, 1e-5)
+        return pk.rms_norm(x, self.scale, 1e-5)
+
+
+def static(function, *shapes, dtypes=None):
+    specs = [
+        InputSpec(s, d) for s, d in zip(shapes, dtypes or ["float32"] * len(shapes), strict=True)
+    ]
+    return paddle.jit.to_static(function, input_spec=specs, full_graph=True)
+
+
+def test_training_with_dynamic_shapes(cpu, rng):
+    eager, graph = Norms(), Norms()
+    graph.set_state_dict(eager.state_dict())
+    graph = static(graph, [None, None, 1024])
+    for shape in [(2, 3, 1024), (1, 5, 1024)]:
+        x, dy, results = Input(rng.standard_normal(shape)), Input(rng.standard_normal(shape)), []
+        for model in (eager, graph):
+            model.clear_gradients()
+            leaf = x.tensor()
+            y = model(leaf)
+            y.backward(dy.tensor())
+            results.append([y, leaf.grad, model.scale.grad, model.bias.grad])
+        for pair in zip(*results, strict=True):
+            assert_close(*pair)
+
+
+def test_saved_model_loads_in_another_process(cpu, rng, tmp_path):
+    model, x = Norms(), rng.standard_normal((2, 3, 1024)).astype("float32")
+    np.savez(tmp_path / "data", x=x, y=model(paddle.to_tensor(x)).numpy())
+    paddle.jit.save(static(model, [None, None, 1024]), str(tmp_path / "model"))
+    program = """
+import fast_ln, fused_ln, numpy, paddle
+paddle.set_device("cpu")
+data = numpy.load("data.npz")
+assert numpy.array_equal(paddle.jit.load("./model")(paddle.to_tensor(data["x"])).numpy(), data["y"])
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+
+
+def test_inferred_shapes_and_dtypes(cpu):
+    def both(x, scale):
+        return *fused_ln.fused_ln(x, scale, scale, 1e-5), *fused_ln.fused_rms_norm(x, scale, 1e-5)
+
+    graph = static(both, [None, 3, 8], [8], dtypes=["float32", "float16"])
+    outputs = graph.concrete_program.outputs
+    assert [list(output.shape) for output in outputs] == [
+        [-1, 3, 8],
+        [-1],
+        [-1],
+        [-1, 3, 8],
+        [-1, 3],
+    ]
+    halves = ["16" in str(output.dtype) for output in outputs]
+    assert halves == [True, False, False, True, False]
+
+
+def linear_backward(x, weight, bias, dout):
+    dproduct, dbias = paddle_bwd_ops.add_bwd(x, weight, bias, dout, -1)
+    return *paddle_bwd_ops.matmul_bwd(x, weight, dproduct, False, False), dbias
+
+
+def attention_backward(q, k, lse):
+    seed, starts = paddle.zeros([2], "int64"), paddle.full([2, 1, 5], 4, "int32")
+    return (
+        *paddle_bwd_ops.flash_attn_bwd(q, k, k, q, lse, seed, None, q, 0.0, True),
+        *paddle_bwd_ops.flashmask_attn_bwd(
+            q, k, k, starts.unsqueeze(3), q, lse, seed, q, 0.0, True
+        ),
+        *paddle_bwd_ops.flash_attn_with_sparse_mask_bwd(
+            q, k, k, starts, q, lse, seed, q, 0.0, True, 0
+        ),
+    )
+
+
+@pytest.mark.parametrize(
+    "function, shapes",
+    [
+        (linear_backward, [(2, 3, 4), (4, 5), (5,), (2, 3, 5)]),
+        (attention_backward, [(2, 5, 2, 8), (2, 5, 1, 8), (2, 2, 5)]),
+    ],
+)
+def test_backward_operators(cpu, rng, function, shapes):
+    inputs = [Input(rng.standard_normal(shape), frozen=True).tensor() for shape in shapes]
+    graph = static(function, *([None, *shape[1:]] if len(shape) > 2 else shape for shape in shapes))
+    for pair in zip(graph(*inputs), function(*inputs), strict=True):
+        assert_equal(*pair)
