@@ -84,7 +84,7 @@ class _Probe(paddle.autograd.PyLayer):
         *tensors: Tensor,
     ) -> list[Tensor]:
         ctx.on_backward, ctx.gradients = on_backward, gradients()
-        return [tensor.detach() for tensor in tensors]
+        return [tensor.transpose(list(range(tensor.ndim))) for tensor in tensors]
 
     @staticmethod
     def backward(ctx: paddle.autograd.PyLayerContext, *gradients: Tensor) -> tuple[Tensor, ...]:

@@ -10,12 +10,10 @@ register(__file__)
 def fast_ln(x: Tensor, scale: Tensor, bias: Tensor, epsilon: float) -> list[Tensor]:
     """Returns y in scale's dtype, then mean and invvar, fp32 of shape x.shape[:-1]."""
     inputs = {"x": x, "scale": scale, "bias": bias}
-    return run_operator(
-        "fast_ln", inputs, {"epsilon": float(epsilon)}, ("y", "mean", "invvar"), True
-    )
+    return run_operator("fast_ln", inputs, {"epsilon": float(epsilon)}, ("y", "mean", "invvar"))
 
 
 def fast_rms_norm(x: Tensor, scale: Tensor, epsilon: float) -> list[Tensor]:
     """Returns y in scale's dtype, then invvar, fp32 of shape [rows]."""
     inputs = {"x": x, "scale": scale}
-    return run_operator("fast_rms_norm", inputs, {"epsilon": float(epsilon)}, ("y", "invvar"), True)
+    return run_operator("fast_rms_norm", inputs, {"epsilon": float(epsilon)}, ("y", "invvar"))

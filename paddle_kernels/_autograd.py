@@ -13,6 +13,8 @@ def needs_gradient(tensors: Iterable[Tensor | None]) -> bool:
 
 def save(ctx: PyLayerContext, inputs: Sequence[Tensor | None], *others: Tensor | None) -> None:
     """Saves a layer's tensor arguments, in order, and other tensors. Any may be None."""
+    # An unused output's gradient is then None; making zeros for it crashes Paddle 2.6's `grad`.
+    ctx.set_materialize_grads(False)
     tensors = [*inputs, *others]
     ctx.present = [tensor is not None for tensor in tensors]
     ctx.frozen = [tensor is not None and tensor.stop_gradient for tensor in inputs]

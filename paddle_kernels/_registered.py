@@ -37,16 +37,12 @@ def run_operator(
     inputs: Mapping[str, Tensor | None],
     attributes: Mapping[str, object],
     outputs: Sequence[str],
-    differentiable: bool = False,
 ) -> list[Tensor]:
     """Inputs and attributes must be in their registered order."""
     if paddle.framework.in_dynamic_or_pir_mode():
         return _run_now(name, *inputs.values(), *attributes.values())
     helper = LayerHelper(name)
-    results = {
-        output: helper.create_variable(dtype="float32", stop_gradient=not differentiable)
-        for output in outputs
-    }
+    results = {output: helper.create_variable(dtype="float32") for output in outputs}
     given = {key: tensor for key, tensor in inputs.items() if tensor is not None}
     helper.append_op(type=name, inputs=given, outputs=results, attrs=attributes)
     return list(results.values())

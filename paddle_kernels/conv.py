@@ -25,10 +25,11 @@ class _CausalConv1d(PyLayer):
 
     @staticmethod
     def backward(
-        ctx: PyLayerContext, dout: Tensor, dfinal: Tensor | None = None
+        ctx: PyLayerContext, dout: Tensor | None, dfinal: Tensor | None = None
     ) -> tuple[Tensor, ...]:
         x, weight, bias, seq_idx, initial = restore(ctx)
-        dout, has_initial = in_layout_of(x, dout), initial is not None
+        dout = in_layout_of(x, paddle.zeros_like(x) if dout is None else dout)
+        has_initial = initial is not None
         dx, dweight, dbias, dinitial = _kernels.causal_conv1d_bwd(
             x, weight, bias, dout, seq_idx, initial, dfinal, None, has_initial, ctx.silu
         )

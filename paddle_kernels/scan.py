@@ -22,9 +22,10 @@ class _SelectiveScan(PyLayer):
 
     @staticmethod
     def backward(
-        ctx: PyLayerContext, dout: Tensor, dlast: Tensor | None = None
+        ctx: PyLayerContext, dout: Tensor | None, dlast: Tensor | None = None
     ) -> tuple[Tensor, ...]:
         *inputs, checkpoints = restore(ctx)
+        dout = paddle.zeros_like(inputs[0]) if dout is None else dout
         # The last result, the output that was not asked for, stands in for seq_idx's gradient.
         results = _kernels.scan_backward(*inputs, *ctx.flags, checkpoints, dout, dlast, None, False)
         return select_gradients(ctx, results)

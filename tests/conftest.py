@@ -1,3 +1,4 @@
+import os
 import zlib
 
 import numpy as np
@@ -5,6 +6,9 @@ import paddle
 import pytest
 
 from tests.support import HAS_GPU
+
+# Or Paddle's fp32 matmuls around our kernels would round their inputs to 10 bits.
+os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
 
 
 @pytest.fixture(params=["cpu", "gpu"] if HAS_GPU else ["cpu"])

@@ -95,6 +95,18 @@ def test_every_subset_of_frozen_inputs(device, rng, name):
             assert_equal(gradient, expected[key], key)
 
 
+@pytest.mark.parametrize("name", ["conv", "scan"])
+def test_only_the_state_is_used(device, rng, name):
+    def state_of(function):
+        return lambda **arguments: function(**arguments)[1]
+
+    function, reference, make, _ = OPERATORS[name]
+    inputs = make(rng, (2, 8, 2), "last")
+    for unused in {"weight", "bias", "C", "D", "z"} & set(inputs):
+        inputs[unused].frozen = True
+    check(state_of(function), state_of(reference), inputs, rng)
+
+
 @EACH_OPERATOR
 def test_without_gradients(device, rng, name):
     function, inputs, _ = prepare(name, rng)

@@ -27,9 +27,10 @@ class Norms(paddle.nn.Layer):
         return pk.rms_norm(x, self.scale, 1e-5)
 
 
-def static(function, *shapes, dtypes=None):
+def static(function, *shapes, dtypes=None, frozen=False):
     specs = [
-        InputSpec(s, d) for s, d in zip(shapes, dtypes or ["float32"] * len(shapes), strict=True)
+        InputSpec(s, d, stop_gradient=frozen)
+        for s, d in zip(shapes, dtypes or ["float32"] * len(shapes), strict=True)
     ]
     return paddle.jit.to_static(function, input_spec=specs, full_graph=True)
 
@@ -107,6 +108,8 @@ def attention_backward(q, k, lse):
 )
 def test_backward_operators(cpu, rng, function, shapes):
     inputs = [Input(rng.standard_normal(shape), frozen=True).tensor() for shape in shapes]
-    graph = static(function, *([None, *shape[1:]] if len(shape) > 2 else shape for shape in shapes))
+    specs = ([None, *shape[1:]] if len(shape) > 2 else shape for shape in shapes)
+    graph = static(function, *specs, frozen=True)
+    graph.eval()  # Paddle 2.6 would otherwise look for these operators' own gradients.
     for pair in zip(graph(*inputs), function(*inputs), strict=True):
         assert_equal(*pair)
