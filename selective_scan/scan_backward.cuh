@@ -16,12 +16,23 @@
 
 namespace pk::scan {
 
-template <typename T, typename Number>
+template <typename T, typename Number, Form kForm>
 struct BackwardShared {
-  StepValues dt, dtu, dy;
+  // Once an octet is done, its sums over states take the place of inputs that only it needed.
+  StepValues dt, y;
+  union {
+    StepValues dtu, gB;
+  };
+  union {
+    StepValues dy, wA;
+  };
   OctetSums<Number> warp_sums[2][kWarps];  // Octets alternate, which saves a barrier each.
+  // Each thread's h at the start of each octet. Complex numbers would not fit here on sm_75.
+  static constexpr bool kHoldsStarts = !kIsComplex<Number>;
+  Four<Number> starts[kTileOctets][kHoldsStarts ? kThreads : 1];
   struct Stage {
     TileBuffer<T> u, delta, z, dout;
+    Number checkpoint[kStripChannels * kSliceStates];
     Quad<Number> quads[kTileQuads];
   };
 };
@@ -35,67 +46,59 @@ struct SummaryShared {
   };
 };
 
-template <typename T, typename Number, typename Stage>
-__device__ void share_output_gradient(const Block<T, Number>& block, Stage& stage,
+template <typename T, typename Number, Form kForm, typename Stage>
+__device__ void share_output_gradient(const Block<T, Number, kForm>& block, Stage& stage,
                                       StepValues& shared_dy) {
-  const OwnSteps<T> dout = block.own(block.pass.dout, stage.dout);
-  const OwnSteps<T> z = block.own(block.pass.z, stage.z);
-  float dy[kTileQuads];
-#pragma unroll
-  for (int quad = 0; quad < kTileQuads; ++quad) dy[quad] = dout[quad];
-  if (block.pass.z.data) {
-#pragma unroll
-    for (int quad = 0; quad < kTileQuads; ++quad) dy[quad] *= silu(z[quad]);
+  OwnValues dy, z;
+  block.read(kDout, stage.dout, dy);
+  if (block.has(kZ)) {
+    block.read(kZ, stage.z, z);
+    FOR_OWN_STEPS(i) dy[i] *= silu(z[i]);
   }
-  block.share(dy, shared_dy);
+  shared_dy.write(block.own_pairs, dy);
 }
 
 // Summarises what each segment but the first does to the g that enters it from the right.
-template <typename T, typename Number, bool kConstant>
-__global__ __launch_bounds__(kThreads, kConstant ? 1 : kForwardResident) void scan_backward_summary(
-    const Pass<Number> pass) {
-  auto& [shared, stages] = SharedMemory<SummaryShared<T, Number>>::get();
-  StepValues &shared_dt = shared.dt, &shared_dy = shared.dy;
-  const Block<T, Number> block(pass, 1);
-  const LaneStates<Number, kConstant> states(block);
+template <typename T, typename Number, Form kForm>
+__global__ __launch_bounds__(
+    kThreads,
+    kForm == Form::kConstant
+        ? 1
+        : kForwardResident) void scan_backward_summary(const __grid_constant__ Pass<Number> pass) {
+  auto& shared = SharedMemory<SummaryShared<T, Number>>::get();
+  const Block<T, Number, kForm> block(pass, shared.strip_tensors);
+  const LaneStates<T, Number, kForm> states(block);
   Number g[kLaneStates] = {}, total_decay[kLaneStates];
-#pragma unroll
-  for (int i = 0; i < kLaneStates; ++i) total_decay[i] = Number{1.f};
+  FOR_LANE_STATES(i) total_decay[i] = Number{1.f};
 
   const auto load = [&](int tile, auto& stage) {
-    block.load(tile, stage.quads);
-    block.load(tile, pass.delta, stage.delta);
-    block.load(tile, pass.z, stage.z);
-    block.load(tile, pass.dout, stage.dout);
+    block.template copy<true, kDelta, kZ, kDout>(tile, &stage.delta);
+    block.load_quads(tile, stage.quads);
   };
-  block.template for_each_tile<-1>(stages, load, [&](int tile, auto& stage) {
-    float own_dt[kTileQuads];
+  const auto work = [&](int tile, auto& stage) {
+    OwnValues own_dt;
     block.step_sizes(tile, stage.delta, own_dt);
-    share_output_gradient(block, stage, shared_dy);
-    block.share(own_dt, shared_dt);
+    shared.work.dt.write(block.own_pairs, own_dt);
+    share_output_gradient(block, stage, shared.work.dy);
     __syncwarp();
 #pragma unroll
     for (int quad = kTileQuads - 1; quad >= 0; --quad) {
-      const Four<float> dt = shared_dt.quads[block.own_channel][quad];
-      const Four<float> dy = shared_dy.quads[block.own_channel][quad];
-      const Four<float> reset = stage.quads[quad].reset;
-#pragma unroll
-      for (int i = 0; i < kLaneStates; ++i) {
+      const Four<float> dt = states.steps(shared.work.dt, quad);
+      const Four<float> dy = states.steps(shared.work.dy, quad);
+      FOR_LANE_STATES(i) {
+        const Four<Number> a = states.decays(stage.quads[quad], dt, i);
         const Four<Number> C = states.C(stage.quads[quad], i);
 #pragma unroll
         for (int t = kQuadSteps - 1; t >= 0; --t) {
-          g[i] =
-              (conjugate(C[t]) * dy[t] + g[i]) * conjugate(decay(states.rate[i], dt[t], reset[t]));
+          g[i] = (conjugate(C[t]) * dy[t] + g[i]) * conjugate(a[t]);
         }
       }
     }
-    block.accumulate_decay(shared_dt, stage.quads, states.rate, total_decay);
-  });
-  if (!block.active) return;
-#pragma unroll
-  for (int i = 0; i < kLaneStates; ++i) {
-    block.summaries(block.segment)[states.index[i]] = {conjugate(total_decay[i]), g[i]};
-  }
+    states.accumulate_decay(shared.work.dt, stage.quads, total_decay);
+  };
+  block.template for_each_tile<-1>(shared.stages, load, work, [](int, auto&) {});
+  if (!states.active()) return;
+  FOR_LANE_STATES(i) states.summary(block.segment, i) = {conjugate(total_decay[i]), g[i]};
 }
 
 __device__ inline float from_lane(float value, int lane) {
@@ -106,28 +109,37 @@ __device__ inline Complex from_lane(Complex value, int lane) {
   return {from_lane(value.re, lane), from_lane(value.im, lane)};
 }
 
+__device__ inline float from_neighbour(float value) {
+  return __shfl_xor_sync(cuda::kAllLanes, value, 1);
+}
+
+__device__ inline Complex from_neighbour(Complex value) {
+  return {from_neighbour(value.re), from_neighbour(value.im)};
+}
+
 // One thread's backward pass over its segment.
-template <typename T, typename Number, bool kConstant>
+template <typename T, typename Number, Form kForm>
 class Backward {
-  using Shared = BackwardShared<T, Number>;
+  static constexpr bool kConstant = kForm == Form::kConstant;
+  using Shared = BackwardShared<T, Number, kForm>;
   using Stage = typename Shared::Stage;
 
  public:
-  __device__ Backward(const Pass<Number>& pass, Shared& shared)
-      : pass_(pass),
-        p_(pass.p),
+  __device__ Backward(const Block<T, Number, kForm>& block, Shared& shared)
+      : pass_(block.pass),
+        p_(pass_.p),
         shared_(shared),
-        block_(pass),
-        lane_(threadIdx.x % cuda::kWarp),
-        states_(block_, lane_ >> 2 & 3),
-        D_(block_.active ? read_or_zero(p_.D, block_.channel()) : 0.f) {
-#pragma unroll
-    for (int i = 0; i < kLaneStates; ++i)
-      g_[i] = block_.read_state(p_.dlast_state, states_.index[i]);
-    for (int later = pass.segments - 1; later > block_.segment && block_.active; --later) {
-#pragma unroll
-      for (int i = 0; i < kLaneStates; ++i) {
-        const Summary<Number> summary = block_.summaries(later)[states_.index[i]];
+        block_(block),
+        states_(block),
+        next_rotation_(pinned((threadIdx.x & 19) | ((threadIdx.x + 4) & 12))),
+        own_slot_(pinned(threadIdx.x / cuda::kWarp * sizeof(OctetSums<Number>) +
+                         OctetSums<Number>::slot(states_.index(kLaneStates - 1), threadIdx.x & 1) *
+                             sizeof(Four<Number>))),
+        D_(block.own_parameter(p_.D)) {
+    FOR_LANE_STATES(i) g_[i] = states_.read(p_.dlast_state, i);
+    for (int later = pass_.segments - 1; later > block.segment && states_.active(); --later) {
+      FOR_LANE_STATES(i) {
+        const Summary<Number> summary = states_.summary(later, i);
         g_[i] = multiply_add(summary.decay, g_[i], summary.offset);
       }
     }
@@ -135,16 +147,25 @@ class Backward {
 
   __device__ void run(Stage* stages) {
     const auto load = [&](int tile, Stage& stage) {
-      block_.load(tile, stage.quads);
-      block_.load(tile, pass_.u, stage.u);
-      block_.load(tile, pass_.delta, stage.delta);
-      block_.load(tile, pass_.z, stage.z);
-      block_.load(tile, pass_.dout, stage.dout);
-      if (tile > 0 && block_.active)
-        cuda::prefetch_to_l2(block_.checkpoint(tile) + states_.index[0]);
+      block_.template copy<true, kU, kDelta, kZ, kDout>(tile, &stage.u);
+      block_.load_quads(tile, stage.quads);
+      if (tile > 0) {
+        block_.load_dense(block_.checkpoint(tile), stage.checkpoint,
+                          block_.channels * kSliceStates * sizeof(Number));
+      } else {
+        FOR_LANE_STATES(i)
+        states_.in_checkpoint(stage.checkpoint, i) = states_.read(p_.initial_state, i);
+      }
     };
-    block_.template for_each_tile<-1>(stages, load,
-                                      [&](int tile, Stage& stage) { run_tile(tile, stage); });
+    const auto store = [&](int tile, Stage& stage) {
+      block_.template copy<false, kDu, kDdelta, kDz, kOut>(tile, &stage.u);
+    };
+    const int64_t end = (int64_t{block_.batch_group} * pass_.tiles + block_.end_tile) * kTileOctets;
+    Two* step_sums =
+        reinterpret_cast<Two*>(pass_.step_sums + end * pass_.group_strips + block_.group_strip) +
+        threadIdx.x;
+    const auto work = [&](int tile, Stage& stage) { run_tile(tile, stage, step_sums); };
+    block_.template for_each_tile<-1>(stages, load, work, store);
     write_parameter_sums();
   }
 
@@ -154,72 +175,74 @@ class Backward {
     float y[kOctetSteps] = {}, wA[kOctetSteps] = {}, gB[kOctetSteps] = {};
   };
 
-  __device__ void run_tile(int tile, Stage& stage) {
-    Number starts[kTileOctets][kLaneStates];
-#pragma unroll
-    for (int i = 0; i < kLaneStates; ++i) {
-      starts[0][i] = tile > 0 && block_.active
-                         ? block_.checkpoint(tile)[states_.index[i]]
-                         : block_.read_state(p_.initial_state, states_.index[i]);
-    }
-    block_.share_inputs(tile, stage.u, stage.delta, shared_.dt, shared_.dtu);
+  // A thread's share of an OctetSums.
+  struct alignas(2 * sizeof(Number)) Two {
+    Number first, second;
+  };
+  static_assert(sizeof(OctetSums<Number>) == kThreads * sizeof(Two));
+
+  __device__ void run_tile(int tile, Stage& stage, Two*& step_sums) {
+    Four<Number> h, local_starts[kTileOctets];
+    const auto start = [&](int octet) -> Four<Number>& {
+      return Shared::kHoldsStarts ? at_byte<Four<Number>>(shared_.starts[octet], block_.own_vector)
+                                  : local_starts[octet];
+    };
+    FOR_LANE_STATES(i)
+    h[i] = states_.active() ? states_.in_checkpoint(stage.checkpoint, i) : Number{};
     share_output_gradient(block_, stage, shared_.dy);
+    block_.share_inputs(tile, stage, shared_);
     __syncwarp();
+    Four<Number> found[kTileOctets] = {h};
 #pragma unroll
     for (int octet = 1; octet < kTileOctets; ++octet) {
-#pragma unroll
-      for (int i = 0; i < kLaneStates; ++i) starts[octet][i] = starts[octet - 1][i];
-#pragma unroll
-      for (int quad = 2 * octet - 2; quad < 2 * octet; ++quad) {
-        states_.advance(stage.quads[quad], shared_.dt.quads[block_.own_channel][quad],
-                        shared_.dtu.quads[block_.own_channel][quad], starts[octet]);
-      }
+      states_.advance(stage, shared_, 2 * octet - 2, h);
+      states_.advance(stage, shared_, 2 * octet - 1, h);
+      found[octet] = h;
     }
+#pragma unroll
+    for (int octet = 0; octet < kTileOctets; ++octet) start(octet) = found[octet];
+    const int octets = block_.octets_in(tile);
+    step_sums -= (kTileOctets - octets) * pass_.group_strips * kThreads;
 #pragma unroll 1
-    for (int octet = kTileOctets - 1; octet >= 0; --octet) {
-      const StepSums sums = run_octet(octet, stage, starts[kTileOctets - 1]);
-      write_step_gradients(tile, octet, stage, sums);
+    for (int octet = octets - 1; octet >= 0; --octet) {
+      const StepSums sums = run_octet(octet, stage, start(octet));
+      const float2 y = states_.sum_over_parts(sums.y), wA = states_.sum_over_parts(sums.wA);
+      const float2 gB = states_.sum_over_parts(sums.gB);
       __syncthreads();
-      write_octet_sums(tile, octet);
-      // Shifting keeps `starts` in registers, which an index known only at run time would not.
-#pragma unroll
-      for (int k = kTileOctets - 1; k > 0; --k) {
-#pragma unroll
-        for (int i = 0; i < kLaneStates; ++i) starts[k][i] = starts[k - 1][i];
-      }
+      step_sums -= pass_.group_strips * kThreads;
+      *step_sums = sum_over_warps(shared_.warp_sums[octet & 1]);
+      states_.own_pair(shared_.y, octet) = y;
+      states_.own_pair(shared_.wA, octet) = wA;
+      states_.own_pair(shared_.gB, octet) = gB;
     }
-    if (pass_.carried_out) return;
-    block_.store(tile, pass_.du, stage.u);
-    block_.store(tile, pass_.ddelta, stage.delta);
-    block_.store(tile, pass_.dz, stage.z);
-    block_.store(tile, pass_.out, stage.dout);
+    __syncwarp();
+    write_step_gradients(tile, stage);
   }
 
-  __device__ StepSums run_octet(int octet, const Stage& stage, const Number* start) {
-    const Quad<Number>* quads = stage.quads + 2 * octet;
-    Four<float> dt[2], dtu[2], dy[2], reset[2];
+  __device__ StepSums run_octet(int octet, Stage& stage, Four<Number> start) {
+    Quad<Number>* quads = stage.quads + 2 * octet;
+    Four<float> dt[2], dtu[2], dy[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      dt[half] = shared_.dt.quads[block_.own_channel][2 * octet + half];
-      dtu[half] = shared_.dtu.quads[block_.own_channel][2 * octet + half];
-      dy[half] = shared_.dy.quads[block_.own_channel][2 * octet + half];
-      reset[half] = quads[half].reset;
+      dt[half] = states_.steps(shared_.dt, 2 * octet + half);
+      dtu[half] = states_.steps(shared_.dtu, 2 * octet + half);
+      dy[half] = states_.steps(shared_.dy, 2 * octet + half);
     }
-    const int next_rotation = (lane_ & ~12) | ((lane_ + 4) & 12);
     StepSums sums;
     Number dB[kOctetSteps] = {}, dC[kOctetSteps] = {};
 #pragma unroll
     for (int i = 0; i < kLaneStates; ++i) {
       const Four<Number> B[] = {states_.B(quads[0], i), states_.B(quads[1], i)};
       const Four<Number> C[] = {states_.C(quads[0], i), states_.C(quads[1], i)};
-      Number a[kOctetSteps], h[kOctetSteps + 1] = {start[i]};
+      const Four<Number> a[] = {states_.decays(quads[0], dt[0], i),
+                                states_.decays(quads[1], dt[1], i)};
+      Number h[kOctetSteps + 1] = {start[i]};
 #pragma unroll
       for (int t = 0; t < kOctetSteps; ++t) {
         const int half = t / 4, k = t % 4;
-        a[t] = decay(states_.rate[i], dt[half][k], reset[half][k]);
-        h[t + 1] = multiply_add(a[t], h[t], B[half][k] * dtu[half][k]);
+        h[t + 1] = multiply_add(a[half][k], h[t], B[half][k] * dtu[half][k]);
         sums.y[t] += real_product(C[half][k], h[t + 1]);
-        if (i > 0) dC[t] = from_lane(dC[t], next_rotation);
+        if (i > 0) dC[t] = from_lane(dC[t], next_rotation_);
         dC[t] += conjugate(h[t + 1]) * dy[half][k];
         if (kConstant) dC_[i] += conjugate(h[t + 1]) * dy[half][k];
       }
@@ -227,135 +250,113 @@ class Backward {
       for (int t = kOctetSteps - 1; t >= 0; --t) {
         const int half = t / 4, k = t % 4;
         const Number g = conjugate(C[half][k]) * dy[half][k] + g_[i];
-        g_[i] = g * conjugate(a[t]);
+        g_[i] = g * conjugate(a[half][k]);
         const Number w = g_[i] * conjugate(h[t]);
         dA_[i] += w * dt[half][k];
         sums.wA[t] += real_product(w, conjugate(states_.rate[i]));
         sums.gB[t] += real_product(g, conjugate(B[half][k]));
-        if (i > 0) dB[t] = from_lane(dB[t], next_rotation);
+        if (i > 0) dB[t] = from_lane(dB[t], next_rotation_);
         dB[t] += g * dtu[half][k];
         if (kConstant) dB_[i] += g * dtu[half][k];
       }
     }
     // Neighbouring lanes hold the warp's two halves of each sum: one finishes dB, the other dC.
-    const bool takes_dC = lane_ & 1;
-    OctetSums<Number>& mine = shared_.warp_sums[octet & 1][threadIdx.x / cuda::kWarp];
+    const bool takes_dC = threadIdx.x & 1;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       Four<Number> total;
 #pragma unroll
       for (int k = 0, t = 4 * half; k < kQuadSteps; ++k, ++t) {
-        total[k] = (takes_dC ? dC[t] : dB[t]) + from_lane(takes_dC ? dB[t] : dC[t], lane_ ^ 1);
+        total[k] = (takes_dC ? dC[t] : dB[t]) + from_neighbour(takes_dC ? dB[t] : dC[t]);
       }
-      mine.quads[half][2 * states_.index[kLaneStates - 1] + takes_dC] = total;
+      at_byte<Four<Number>>(shared_.warp_sums[octet & 1][0].quads[half], own_slot_) = total;
     }
     return sums;
   }
 
-  // Finishes this thread's two own steps. Each gradient replaces its input in the tile, and the
-  // output replaces dout.
-  __device__ void write_step_gradients(int tile, int octet, Stage& stage, const StepSums& sums) {
-    const OwnSteps<T> u = block_.own(pass_.u, stage.u), z = block_.own(pass_.z, stage.z);
-    const OwnSteps<T> delta = block_.own(pass_.delta, stage.delta);
-    const OwnSteps<T> dout = block_.own(pass_.dout, stage.dout);
-    float y[2], wA[2], gB[2], inputs[2], ddelta[2], du[2];
-    const auto for_both = [&](auto body) { body(0, 2 * octet), body(1, 2 * octet + 1); };
-    for_both([&](int half, int) {
-      y[half] = block_.sum_own_step(sums.y + 4 * half);
-      wA[half] = block_.sum_own_step(sums.wA + 4 * half);
-      gB[half] = block_.sum_own_step(sums.gB + 4 * half);
-    });
-    if (pass_.carried_in) {
-      for_both([&](int half, int quad) {
-        const float* earlier = pass_.carried_in + 3 * block_.carried_index(tile, quad);
-        y[half] += earlier[0], wA[half] += earlier[1], gB[half] += earlier[2];
-      });
+  // Each gradient replaces its input in the tile, and the output replaces dout.
+  __device__ void write_step_gradients(int tile, Stage& stage) {
+    OwnValues sums[3];
+    auto& [y, wA, gB] = sums;
+    shared_.y.read(block_.own_pairs, y);
+    shared_.wA.read(block_.own_pairs, wA);
+    shared_.gB.read(block_.own_pairs, gB);
+    if (!block_.carry(tile, sums)) return;
+
+    OwnValues u, dy, dt, values;
+    block_.read(kU, stage.u, u);
+    block_.read(kDout, stage.dout, dy);
+    shared_.dt.read(block_.own_pairs, dt);
+    FOR_OWN_STEPS(i) y[i] += D_ * u[i];
+    if (block_.has(kZ)) {
+      block_.read(kZ, stage.z, values);
+      FOR_OWN_STEPS(i) {
+        const float z = values[i];
+        values[i] = dy[i] * y[i] * silu_slope(z);
+        dy[i] *= silu(z);
+        y[i] *= silu(z);
+      }
+      block_.write(kZ, stage.z, values);
     }
-    if (pass_.carried_out) {
-      for_both([&](int half, int quad) {
-        float* later = pass_.carried_out + 3 * block_.carried_index(tile, quad);
-        later[0] = y[half], later[1] = wA[half], later[2] = gB[half];
-      });
-      return;
+    if (block_.has(kOut)) block_.write(kDout, stage.dout, y);
+    FOR_OWN_STEPS(i) {
+      values[i] = gB[i] * dt[i] + D_ * dy[i];
+      wA[i] = wA[i] * kLn2 + gB[i] * u[i];
+      dD_ += dy[i] * u[i];
     }
-    for_both([&](int half, int quad) {
-      const float dt = shared_.dt.quads[block_.own_channel][quad][block_.part];
-      const float dy = shared_.dy.quads[block_.own_channel][quad][block_.part];
-      inputs[half] = u[quad];
-      y[half] += D_ * inputs[half];
-      du[half] = gB[half] * dt + D_ * dy;
-      ddelta[half] = wA[half] * kLn2 + gB[half] * inputs[half];
-      dD_ += dy * inputs[half];
-    });
-    if (p_.delta_softplus) {
-      for_both([&](int half, int quad) { ddelta[half] *= sigmoid(delta[quad] + block_.bias); });
+    block_.write(kU, stage.u, values);
+    OwnValues& ddelta = wA;
+    if (block_.uses_softplus()) {
+      block_.read(kDelta, stage.delta, values);
+      FOR_OWN_STEPS(i) ddelta[i] *= sigmoid(values[i] + block_.bias);
     }
-    if (pass_.z.data) {
-      float dz[2];
-      for_both([&](int half, int quad) {
-        const float gate = z[quad];
-        dz[half] = dout[quad] * y[half] * silu_slope(gate);
-        y[half] *= silu(gate);
-      });
-      for_both([&](int half, int quad) { z.set(quad, dz[half]); });
-    }
-    const int steps = block_.steps_in(tile);
-    for_both([&](int half, int quad) {
-      if (!block_.is_padding(steps, quad)) dbias_ += ddelta[half];
-      u.set(quad, du[half]);
-      delta.set(quad, ddelta[half]);
-      if (pass_.out.data) dout.set(quad, y[half]);
-    });
+    block_.zero_padding(tile, ddelta);
+    FOR_OWN_STEPS(i) dbias_ += ddelta[i];
+    block_.write(kDelta, stage.delta, ddelta);
   }
 
-  // Adds the warps' dB and dC, two numbers for each thread.
-  __device__ void write_octet_sums(int tile, int octet) const {
-    struct alignas(2 * sizeof(Number)) Two {
-      Number first, second;
-    };
-    static_assert(sizeof(OctetSums<Number>) == kThreads * sizeof(Two));
-    Two total = reinterpret_cast<const Two*>(&shared_.warp_sums[octet & 1][0])[threadIdx.x];
+  __device__ Two sum_over_warps(OctetSums<Number>* warps) const {
+    const unsigned offset = block_.own_vector * sizeof(Two) / 16;
+    Two total = at_byte<Two>(warps, offset);
 #pragma unroll
     for (int warp = 1; warp < kWarps; ++warp) {
-      const Two more =
-          reinterpret_cast<const Two*>(&shared_.warp_sums[octet & 1][warp])[threadIdx.x];
+      const Two more = at_byte<Two>(warps + warp, offset);
       total.first += more.first;
       total.second += more.second;
     }
-    const int64_t row = (int64_t{block_.batch_group} * pass_.tiles + tile) * kTileOctets + octet;
-    reinterpret_cast<Two*>(pass_.step_sums + row * pass_.group_strips +
-                           block_.group_strip)[threadIdx.x] = total;
+    return total;
   }
 
   __device__ void write_parameter_sums() const {
-    using Slots = ParameterSlots<Number, kConstant>;
-    const float dD = block_.sum_over_parts(dD_), dbias = block_.sum_over_parts(dbias_);
-    if (!block_.active) return;
+    using Slots = ParameterSlots<Number, kForm>;
     const int64_t row = block_.segment * p_.batch + block_.batch;
-    float* slots = pass_.parameter_sums + row * Slots::kCount * p_.channels + block_.channel();
-    const auto put = [&](int slot, auto value) {
+    float* slots = pass_.parameter_sums + row * Slots::kCount * p_.channels + block_.first_channel;
+    const auto put = [&](int slot, int channel, auto value) {
       const auto* parts = reinterpret_cast<const float*>(&value);
 #pragma unroll
-      for (int k = 0; k < sizeof(value) / sizeof(float); ++k)
-        slots[(slot + k) * p_.channels] = parts[k];
+      for (int k = 0; k < sizeof(value) / sizeof(float); ++k) {
+        if (channel < block_.channels) slots[(slot + k) * p_.channels + channel] = parts[k];
+      }
     };
-    if (block_.part == 0) put(Slots::kD, dD), put(Slots::kBias, dbias);
-#pragma unroll
-    for (int i = 0; i < kLaneStates; ++i) {
-      const int slot = states_.index[i] * Slots::kParts;
-      put(Slots::kA + slot, dA_[i]);
-      if (kConstant)
-        put(Slots::kB + slot, dB_[i]), put(Slots::kC + slot, dC_[i] * kOutputWeight<Number>);
-      if (block_.segment == 0) block_.write_state(g_[i], p_.dinitial_state, states_.index[i]);
+    const float dD = cuda::sum_lanes(dD_, kChannelLanes),
+                dbias = cuda::sum_lanes(dbias_, kChannelLanes);
+    if (own_pair() == 0) put(Slots::kD, own_channel(), dD), put(Slots::kBias, own_channel(), dbias);
+    FOR_LANE_STATES(i) {
+      const int slot = states_.index(i) * Slots::kParts, channel = states_.strip_channel();
+      put(Slots::kA + slot, channel, dA_[i]);
+      if (kConstant) put(Slots::kB + slot, channel, dB_[i]);
+      if (kConstant) put(Slots::kC + slot, channel, dC_[i] * kOutputWeight<Number>);
+      if (block_.segment == 0) states_.write(g_[i], p_.dinitial_state, i);
     }
   }
 
   const Pass<Number>& pass_;
   const pk_scan_params& p_;
   Shared& shared_;
-  const Block<T, Number> block_;
-  const int lane_;
-  const LaneStates<Number, kConstant> states_;
+  const Block<T, Number, kForm>& block_;
+  const LaneStates<T, Number, kForm, true> states_;
+  const unsigned next_rotation_;  // The lane whose running sums this one takes over.
+  const unsigned own_slot_;       // Offset into warp_sums.
   const float D_;
   Number g_[kLaneStates];  // Already multiplied by the decay of the step that it came from.
   Number dA_[kLaneStates] = {}, dB_[kLaneStates] = {}, dC_[kLaneStates] = {};
@@ -364,11 +365,15 @@ class Backward {
 
 constexpr int kBackwardResident = 3;
 
-template <typename T, typename Number, bool kConstant>
-__global__ __launch_bounds__(kThreads, kConstant ? 1 : kBackwardResident) void scan_backward(
-    const Pass<Number> pass) {
-  auto& [shared, stages] = SharedMemory<BackwardShared<T, Number>>::get();
-  Backward<T, Number, kConstant>(pass, shared).run(stages);
+template <typename T, typename Number, Form kForm>
+__global__ __launch_bounds__(
+    kThreads,
+    kForm == Form::kConstant
+        ? 1
+        : kBackwardResident) void scan_backward(const __grid_constant__ Pass<Number> pass) {
+  auto& shared = SharedMemory<BackwardShared<T, Number, kForm>>::get();
+  const Block<T, Number, kForm> block(pass, shared.strip_tensors);
+  Backward<T, Number, kForm>(block, shared.work).run(shared.stages);
 }
 
 }  // namespace pk::scan

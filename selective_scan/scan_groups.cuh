@@ -6,6 +6,12 @@
 
 namespace pk::scan {
 
+// The step in memory of a quad's k-th; negative for padding.
+__device__ inline int64_t step_in_memory(const pk_scan_params& p, int64_t quad, int k) {
+  const int64_t position = quad * kQuadSteps + k;
+  return position >= p.length ? -1 : p.reverse ? p.length - 1 - position : position;
+}
+
 // A thread packs one state of one quad.
 template <typename Number>
 __global__ void pack_quads(const Pass<Number> pass, Quad<Number>* quads) {
@@ -18,8 +24,8 @@ __global__ void pack_quads(const Pass<Number> pass, Quad<Number>* quads) {
   Four<float> reset{};
 #pragma unroll
   for (int k = 0; k < kQuadSteps; ++k) {
-    const int64_t t = step_in_memory(p, pass.tiles, (index - row * per_row) * kQuadSteps + k);
-    if (t >= p.length || state >= p.states) continue;
+    const int64_t t = step_in_memory(p, index - row * per_row, k);
+    if (t < 0 || state >= p.states) continue;
     B[k] = step_factor<Number>(p.B, p.B_constant, b, g, state, t);
     C[k] = step_factor<Number>(p.C, p.C_constant, b, g, state, t) * kOutputWeight<Number>;
     if (n == 0) reset[k] = reset_at(p, b, t);
@@ -36,9 +42,11 @@ __global__ void add_step_sums(const Pass<Number> pass) {
   const int64_t index = cuda::global_thread() / (2 * kSliceStates),
                 per_row = pass.tiles * kTileQuads;
   const int64_t row = index / per_row, b = row / p.groups, g = row - b * p.groups;
-  const int slot = threadIdx.x % (2 * kSliceStates), state = pass.first_state + slot / 2;
-  const bool is_dC = slot % 2;
+  const bool is_dC = threadIdx.x % 2;
+  const int n = threadIdx.x / 2 % kSliceStates, state = pass.first_state + n;
+  const int slot = OctetSums<Number>::slot(n, is_dC);
   if (b >= p.batch || state >= p.states || (is_dC ? p.C_constant : p.B_constant)) return;
+  if (step_in_memory(p, index - row * per_row, 0) < 0) return;
   const OctetSums<Number>* strips = pass.step_sums + index / 2 * pass.group_strips;
   Four<Number> total{};
 #pragma unroll 8
@@ -49,8 +57,8 @@ __global__ void add_step_sums(const Pass<Number> pass) {
   }
 #pragma unroll
   for (int k = 0; k < kQuadSteps; ++k) {
-    const int64_t t = step_in_memory(p, pass.tiles, (index - row * per_row) * kQuadSteps + k);
-    if (t >= p.length) continue;
+    const int64_t t = step_in_memory(p, index - row * per_row, k);
+    if (t < 0) continue;
     if (is_dC) {
       write_step(total[k] * kOutputWeight<Number>, p.dC, b, g, state, t);
     } else {
@@ -60,13 +68,13 @@ __global__ void add_step_sums(const Pass<Number> pass) {
 }
 
 // Stores one column of the summed Pass::parameter_sums.
-template <typename Number, bool kConstant>
+template <typename Number, Form kForm>
 struct StoreParameterGradient {
   pk_scan_params p;
   int first_state;
 
   __device__ void operator()(int64_t column, float sum) const {
-    using Slots = ParameterSlots<Number, kConstant>;
+    using Slots = ParameterSlots<Number, kForm>;
     const int64_t slot = column / p.channels, c = column - slot * p.channels;
     if (slot == Slots::kD) return write(sum, p.dD, c);
     if (slot == Slots::kBias) return write(sum, p.ddelta_bias, c);

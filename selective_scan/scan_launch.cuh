@@ -1,6 +1,9 @@
 // Plans a scan on the GPU: segments, workspace, and the launches for each slice of states.
 #pragma once
 
+#include <algorithm>
+#include <array>
+
 #include "selective_scan/scan_backward.cuh"
 #include "selective_scan/scan_groups.cuh"
 
@@ -10,62 +13,114 @@ struct Segments {
   int count, tiles;
 };
 
-// Picks the split with the least estimated time, counted in tiles of one block. A summary costs
-// `summary_cost` of the main kernel's time per tile.
-inline Segments choose_segments(int64_t strips, int tiles, int resident, float summary_cost) {
-  constexpr int kMostSegments = 128;
+// Picks the split with the least estimated time. split_time(time, count) gives that of `count`
+// segments, from the time(n) of a launch that scans n of them.
+template <typename SplitTime>
+Segments choose_segments(int64_t strips, int tiles, int resident, const SplitTime& split_time) {
+  // Times are in tiles of one block.
   constexpr float kStallsPerWave = 0.4f, kStartup = 1.5f, kExtraLaunch = 4.f;
+  constexpr int kMostSegments = 128;
   const int multiprocessors = cuda::multiprocessor_count();
-  const auto time = [&](int segments, int each) {
+  Segments tried{1, tiles}, best = tried;
+  const auto time = [&](int segments) {
     const int64_t busiest = ceil_div(strips * segments, multiprocessors);
-    return (each + kStartup) * (busiest + kStallsPerWave * ceil_div(busiest, resident));
+    return (tried.tiles + kStartup) * (busiest + kStallsPerWave * ceil_div(busiest, resident));
   };
-  Segments best{1, tiles};
-  float least = time(1, tiles);
+  float least = time(1);
   const int64_t most = lesser(lesser(kMostSegments, tiles), 16 * multiprocessors / (strips + 1));
   for (int wanted = 2; wanted <= most; ++wanted) {
-    const int each = ceil_div(tiles, wanted), count = ceil_div(tiles, each);
-    const float estimate = time(count, each) + summary_cost * time(count - 1, each) + kExtraLaunch;
-    if (estimate < least) least = estimate, best = {count, each};
+    tried.tiles = ceil_div(tiles, wanted);
+    tried.count = ceil_div(tiles, tried.tiles);
+    const float estimate = split_time(time, tried.count) + kExtraLaunch;
+    if (estimate < least) least = estimate, best = tried;
   }
   return best;
 }
 
-template <typename T, typename Number, bool kConstant>
+// A summary needs every exponential, so it costs 0.85 of a forward's time and 0.3 of a backward's.
+inline Segments forward_segments(int64_t strips, int tiles) {
+  return choose_segments(strips, tiles, kForwardResident, [](auto time, int count) {
+    return (1 + (1 + 0.85f * (count - 2)) / (count - 1)) * time(count - 1);
+  });
+}
+
+inline Segments backward_segments(int64_t strips, int tiles) {
+  return choose_segments(strips, tiles, kBackwardResident,
+                         [](auto time, int count) { return 0.3f * time(count - 1) + time(count); });
+}
+
+using TiledTensors = std::array<Tiled, kTensorCount>;
+
+// An output leaves through the tile that its `model` came in, and so takes that tile's orientation.
+template <typename T>
+Tiled tiled(const pk_scan_params& p, const pk_tensor& tensor, const pk_tensor& model) {
+  constexpr int kVector = TileBuffer<T>::kVector;
+  const bool channel_last = is_channel_last(model, p.channels, p.length);
+  const int64_t step_stride = p.reverse ? -tensor.stride[2] : tensor.stride[2];
+  const int64_t row_bytes = sizeof(T) * (channel_last ? step_stride : tensor.stride[1]);
+  const bool aligned_groups = p.groups == 1 || p.channels / p.groups % kVector == 0;
+  const bool vectors = cuda::can_pack(tensor, channel_last ? 1 : 2, kVector) &&
+                       (channel_last ? aligned_groups : !p.reverse) &&
+                       std::abs(row_bytes) < INT_MAX / kTileSteps;
+  return {address<T>(tensor, 0, 0, p.reverse ? p.length - 1 : 0),
+          tensor.stride[0],
+          tensor.stride[1],
+          step_stride,
+          channel_last,
+          tensor.data != nullptr,
+          vectors ? static_cast<int>(row_bytes) : 0,
+          static_cast<int>(sizeof(T) * kTileSteps * step_stride)};
+}
+
+// In the order of TensorId.
+template <typename T>
+TiledTensors tiled_tensors(const pk_scan_params& p, bool backward) {
+  return {tiled<T>(p, p.u, p.u),           tiled<T>(p, p.delta, p.delta),
+          tiled<T>(p, p.z, p.z),           tiled<T>(p, p.out, backward ? p.dout : p.u),
+          tiled<T>(p, p.ungated, p.delta), tiled<T>(p, p.dout, p.dout),
+          tiled<T>(p, p.du, p.u),          tiled<T>(p, p.ddelta, p.delta),
+          tiled<T>(p, p.dz, p.z)};
+}
+
+inline bool is_plain(const pk_scan_params& p) {
+  return p.states <= kSliceStates && p.channels / p.groups % kStripChannels == 0 &&
+         p.delta_softplus && p.z.data && !p.ungated.data && !p.chunk_states.data;
+}
+
+template <typename T, typename Number, Form kForm>
 class Plan {
  public:
-  Plan(const pk_scan_params& p, pk_launch* context) : context_(context), workspace_(context) {
+  Plan(const pk_scan_params& p, const TiledTensors& tensors, pk_launch* context)
+      : context_(context), workspace_(context) {
     pass_.p = p;
-    pass_.group_strips = ceil_div(p.channels / p.groups, kStripChannels);
+    std::copy(tensors.begin(), tensors.end(), pass_.tensors);
+    pass_.vectors = std::all_of(tensors.begin(), tensors.end(), [](const Tiled& tensor) {
+      return !tensor.present || tensor.row_bytes != 0;
+    });
+    pass_.group_channels = p.channels / p.groups;
+    pass_.group_strips = ceil_div(pass_.group_channels, kStripChannels);
     pass_.strips = p.batch * p.groups * pass_.group_strips;
     pass_.tiles = ceil_div(p.length, kTileSteps);
-    pass_.u = tiled(p.u, p.u);
-    pass_.delta = tiled(p.delta, p.delta);
-    pass_.z = tiled(p.z, p.z);
+    pass_.short_steps = p.length % kTileSteps;
+    pass_.short_tile = pass_.short_steps ? pass_.tiles - 1 : -1;
+    pass_.carries = p.states > kSliceStates;
     pass_.checkpoints = static_cast<Number*>(p.checkpoints);
     quad_count_ = p.batch * p.groups * pass_.tiles * kTileQuads;
     pass_.quads = quads_ = workspace_.take<Quad<Number>>(quad_count_);
-    forward_segments_ = choose_segments(pass_.strips, pass_.tiles, kForwardResident, 0.8f);
+    forward_segments_ = forward_segments(pass_.strips, pass_.tiles);
   }
 
   int forward() {
     const pk_scan_params& p = pass_.p;
-    pass_.out = tiled(p.out, p.u);
-    pass_.ungated = tiled(p.ungated, p.delta);
     take_summaries_and_carried(forward_segments_.count, 1);
     if (!workspace_.fits()) return PK_NEEDS_WORKSPACE;
-    return for_each_slice([&] { return scan<true>(); });
+    return for_each_slice([&] { return scan(true); });
   }
 
   int backward() {
-    using Slots = ParameterSlots<Number, kConstant>;
+    using Slots = ParameterSlots<Number, kForm>;
     const pk_scan_params& p = pass_.p;
-    pass_.dout = tiled(p.dout, p.dout);
-    pass_.out = tiled(p.out, p.dout);
-    pass_.du = tiled(p.du, p.u);
-    pass_.ddelta = tiled(p.ddelta, p.delta);
-    pass_.dz = tiled(p.dz, p.z);
-    const Segments segments = choose_segments(pass_.strips, pass_.tiles, kBackwardResident, 0.3f);
+    const Segments segments = backward_segments(pass_.strips, pass_.tiles);
     const int64_t rows = segments.count * p.batch, columns = Slots::kCount * p.channels;
     const int64_t checkpoints = p.batch * std::max(pass_.tiles - 1, 0) * p.channels * kSliceStates;
     const bool recomputes = !p.checkpoints && checkpoints > 0;
@@ -76,47 +131,35 @@ class Plan {
     if (!workspace_.fits()) return PK_NEEDS_WORKSPACE;
 
     return for_each_slice([&] {
-      if (recomputes) PK_RETURN_IF_FAILED(scan<false>());
+      if (recomputes) PK_RETURN_IF_FAILED(scan(false));
       use(segments);
-      PK_RETURN_IF_FAILED((run<SummaryShared<T, Number>>(
-          scan_backward_summary<T, Number, kConstant>, segments.count - 1)));
-      PK_RETURN_IF_FAILED(
-          (run<BackwardShared<T, Number>>(scan_backward<T, Number, kConstant>, segments.count)));
+      PK_RETURN_IF_FAILED((run<SummaryShared<T, Number>>(scan_backward_summary<T, Number, kForm>, 1,
+                                                         segments.count)));
+      PK_RETURN_IF_FAILED((run<BackwardShared<T, Number, kForm>>(scan_backward<T, Number, kForm>, 0,
+                                                                 segments.count)));
       PK_RETURN_IF_FAILED(cuda::launch(add_step_sums<Number>,
                                        threads(quad_count_ * 2 * kSliceStates), context_, pass_));
       return cuda::sum_columns(pass_.parameter_sums, rows, columns, context_,
-                               StoreParameterGradient<Number, kConstant>{p, pass_.first_state});
+                               StoreParameterGradient<Number, kForm>{p, pass_.first_state});
     });
   }
 
  private:
-  // An output leaves through the tile that `model` came in, and so takes that tile's orientation.
-  Tiled tiled(const pk_tensor& tensor, const pk_tensor& model) const {
-    constexpr int kVector = TileBuffer<T>::kVector;
-    const pk_scan_params& p = pass_.p;
-    const bool channel_last = is_channel_last(model, p.channels, p.length);
-    const int across = channel_last ? 1 : 2, down = 3 - across;
-    const int64_t extent = channel_last ? p.channels / p.groups : p.length;
-    return {tensor.data,         tensor.stride[0],
-            tensor.stride[1],    tensor.stride[2],
-            tensor.stride[down], tensor.stride[across],
-            channel_last,        extent % kVector == 0 && cuda::can_pack(tensor, across, kVector)};
-  }
-
   void take_summaries_and_carried(int segments, int carried_each) {
     const pk_scan_params& p = pass_.p;
     const int64_t states = p.batch * p.channels * kSliceStates;
     const int64_t elements = pass_.strips * pass_.tiles * kStripChannels * kTileSteps;
     pass_.summaries = workspace_.take<Summary<Number>>(segments > 1 ? segments * states : 0);
-    carried_ = workspace_.take(p.states > kSliceStates ? carried_each * elements : 0);
+    pass_.carried = workspace_.take(pass_.carries ? carried_each * elements : 0);
   }
 
   template <typename Body>
   int for_each_slice(const Body& body) {
+    cudaFuncAttributes compiled;  // The code that runs may be for an older GPU than this one.
+    PK_RETURN_IF_FAILED(cudaFuncGetAttributes(&compiled, scan_forward<T, Number, kForm>));
+    sm_ = compiled.ptxVersion;
     for (int first = 0; first < pass_.p.states; first += kSliceStates) {
       pass_.first_state = first;
-      pass_.carried_in = first > 0 ? carried_ : nullptr;
-      pass_.carried_out = first + kSliceStates < pass_.p.states ? carried_ : nullptr;
       PK_RETURN_IF_FAILED(cuda::launch(pack_quads<Number>, threads(quad_count_ * kSliceStates),
                                        context_, pass_, quads_));
       PK_RETURN_IF_FAILED(body());
@@ -124,14 +167,12 @@ class Plan {
     return PK_OK;
   }
 
-  template <bool kOutputs>
-  int scan() {
+  int scan(bool wants_outputs) {
     using Shared = ForwardShared<T, Number>;
+    const auto kernel = scan_forward<T, Number, kForm>;
     use(forward_segments_);
-    pass_.summarizing = true;
-    PK_RETURN_IF_FAILED(run<Shared>(scan_forward<T, Number, kConstant, false>, pass_.segments - 1));
-    pass_.summarizing = false;
-    return run<Shared>(scan_forward<T, Number, kConstant, kOutputs>, pass_.segments);
+    PK_RETURN_IF_FAILED(run<Shared>(kernel, 0, std::max(1, pass_.segments - 1), wants_outputs));
+    return run<Shared>(kernel, 1, pass_.segments, wants_outputs);
   }
 
   void use(Segments segments) {
@@ -139,13 +180,12 @@ class Plan {
     pass_.segment_tiles = segments.tiles;
   }
 
-  template <typename Shared>
-  int run(void (*kernel)(Pass<Number>), int segments) const {
-    if (segments == 0) return PK_OK;
-    cudaFuncAttributes compiled;  // Which architecture's code runs decides the number of stages.
-    PK_RETURN_IF_FAILED(cudaFuncGetAttributes(&compiled, kernel));
-    const size_t bytes = SharedMemory<Shared>::bytes(compiled.ptxVersion);
-    return cuda::launch(kernel, {pass_.strips * segments, kThreads, bytes}, context_, pass_);
+  // Launches segments `first` up to `end`.
+  template <typename Shared, typename Kernel, typename... Args>
+  int run(Kernel kernel, int first, int end, Args... args) {
+    pass_.first_segment = first;
+    const cuda::Grid grid{pass_.strips * (end - first), kThreads, SharedMemory<Shared>::bytes(sm_)};
+    return cuda::launch(kernel, grid, context_, pass_, args...);
   }
 
   static cuda::Grid threads(int64_t count) { return {ceil_div(count, kThreads), kThreads}; }
@@ -156,25 +196,30 @@ class Plan {
   Segments forward_segments_;
   int64_t quad_count_;
   Quad<Number>* quads_;
-  float* carried_;
+  int sm_ = 0;
 };
 
 // Complex scans are rare enough to share the kernels for constant B and C.
 template <typename T, typename Body>
-int with_plan(const pk_scan_params& p, pk_launch* context, const Body& body) {
-  if (p.A.dtype == PK_COMPLEX64) return body(Plan<T, Complex, true>(p, context));
-  if (p.B_constant || p.C_constant) return body(Plan<T, float, true>(p, context));
-  return body(Plan<T, float, false>(p, context));
+int with_plan(const pk_scan_params& p, bool backward, pk_launch* context, const Body& body) {
+  const TiledTensors tensors = tiled_tensors<T>(p, backward);
+  if (p.A.dtype == PK_COMPLEX64)
+    return body(Plan<T, Complex, Form::kConstant>(p, tensors, context));
+  if (p.B_constant || p.C_constant)
+    return body(Plan<T, float, Form::kConstant>(p, tensors, context));
+  if (!is_plain(p)) return body(Plan<T, float, Form::kFlexible>(p, tensors, context));
+  if (p.seq_idx.data) return body(Plan<T, float, Form::kPlainPacked>(p, tensors, context));
+  return body(Plan<T, float, Form::kPlain>(p, tensors, context));
 }
 
 template <typename T>
 int ScanFor<T>::forward(const pk_scan_params& p, pk_launch* context) {
-  return with_plan<T>(p, context, [](auto plan) { return plan.forward(); });
+  return with_plan<T>(p, false, context, [](auto plan) { return plan.forward(); });
 }
 
 template <typename T>
 int ScanFor<T>::backward(const pk_scan_params& p, pk_launch* context) {
-  return with_plan<T>(p, context, [](auto plan) { return plan.backward(); });
+  return with_plan<T>(p, true, context, [](auto plan) { return plan.backward(); });
 }
 
 }  // namespace pk::scan

@@ -3,6 +3,7 @@
 //   strip    32 channels of one batch row and group: a block's share
 //   slice    16 states: one launch's share. More states take more launches.
 //   tile     32 steps, staged in shared memory at once; a checkpoint precedes each
+//   octet    8 steps: what the backward replays into registers
 //   quad     4 steps: one 16-byte read of shared memory
 //   segment  a run of tiles. When there are too few strips to fill the GPU, a first launch
 //            summarises each segment, and then all segments run side by side.
@@ -35,10 +36,13 @@ struct Quad {
   Four<float> reset;
 };
 
-// dB and dC of each state in turn, for eight steps, summed over some channels.
+// dB and dC for eight steps, summed over some channels.
 template <typename Number>
 struct OctetSums {
   Four<Number> quads[2][2 * kSliceStates];
+
+  // Slots hold dB and dC of each state in turn, shuffled against bank conflicts.
+  __device__ static int slot(int state, bool is_dC) { return (2 * state + is_dC) ^ (state & 4); }
 };
 
 // A segment maps the state that enters it to decay * state + offset.
@@ -47,50 +51,54 @@ struct Summary {
   Number decay, offset;
 };
 
-// A (batch, channel, step) tensor, as tiles of it are copied to and from shared memory.
+// Kernels are compiled in four forms, each able to do more than the one before.
+enum class Form {
+  // What Mamba models call: one slice, whole strips, softplus, z, no extra output.
+  // With nothing to test at run time, a tile is one straight run of instructions.
+  kPlain,
+  kPlainPacked,  // The same with seq_idx.
+  kFlexible,
+  kConstant,  // B or C may be per channel.
+};
+
+enum TensorId { kU, kDelta, kZ, kOut, kUngated, kDout, kDu, kDdelta, kDz, kTensorCount };
+
+// A (batch, channel, step) tensor, as tiles of it are copied to and from shared memory. Steps are
+// in scan order: a reversed scan starts at the last and has a negative stride.
 struct Tiled {
   void* data;
   int64_t batch_stride, channel_stride, step_stride;
-  int64_t row_stride, column_stride;
-  bool channel_last;  // Whether a tile's rows are steps rather than channels.
-  bool vectorized;
+  int channel_last;  // Whether a tile's rows are steps rather than channels.
+  int present;
+  int row_bytes, tile_bytes;  // Strides for copies by vectors; row_bytes is 0 if there can be none.
 };
 
 template <typename Number>
 struct Pass {
   pk_scan_params p;
-  Tiled u, delta, z, out, ungated, dout, du, ddelta, dz;
-  int64_t strips;
+  Tiled tensors[kTensorCount];
+  int64_t strips, group_channels;
   int group_strips, tiles, first_state;
-  int segments, segment_tiles;
-  bool summarizing;
+  int short_tile, short_steps;  // The last tile and its steps, if it is not whole; else -1.
+  int segments, segment_tiles, first_segment;
+  bool vectors;  // Whether every tensor can be copied 16 bytes at a time.
+  bool carries;  // Whether there is more than one slice; the outputs then wait for the last.
 
   const Quad<Number>* quads;     // (batch, groups, tiles, kTileQuads)
   Summary<Number>* summaries;    // (segments, batch, channels, kSliceStates)
   Number* checkpoints;           // (batch, tiles - 1, channels, kSliceStates), optional.
-  const float* carried_in;       // Sums over the earlier slices' states, if there are any.
-  float* carried_out;            // Set if slices follow; the outputs then wait for the last.
+  float* carried;                // Sums over the states of the slices so far.
   OctetSums<Number>* step_sums;  // (batch, groups, octets, group_strips)
   float* parameter_sums;         // (segments, batch, ParameterSlots::kCount, channels)
 };
 
 // The floats that a backward block leaves for each channel. dB and dC are those of constants.
-template <typename Number, bool kConstant>
+template <typename Number, Form kForm>
 struct ParameterSlots {
   static constexpr int kParts = sizeof(Number) / sizeof(float), kPerTensor = kSliceStates * kParts;
   static constexpr int kD = 0, kBias = 1, kA = 2, kB = kA + kPerTensor, kC = kB + kPerTensor;
-  static constexpr int kCount = kConstant ? kC + kPerTensor : kB;
+  static constexpr int kCount = kForm == Form::kConstant ? kC + kPerTensor : kB;
 };
-
-// Tiles lie at multiples of kTileSteps in memory, so a reversed scan meets the short one first.
-__device__ inline int64_t tile_start(const pk_scan_params& p, int tiles, int tile) {
-  return int64_t{p.reverse ? tiles - 1 - tile : tile} * kTileSteps;
-}
-
-// The step in memory of a position in scan order; p.length or more for padding.
-__device__ inline int64_t step_in_memory(const pk_scan_params& p, int tiles, int64_t position) {
-  return p.reverse ? int64_t{tiles} * kTileSteps - 1 - position : position;
-}
 
 // Each dtype's instance is compiled in a file of its own.
 template <typename T>

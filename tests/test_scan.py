@@ -132,6 +132,17 @@ def test_packed_sequences(device, rng, layout, reverse, is_complex, length, inde
     check_scan(inputs | {"seq_idx": ids, "reverse": reverse}, rng)
 
 
+@EACH_LAYOUT
+@EACH_DIRECTION
+@pytest.mark.parametrize("packed", [False, True], ids=["whole", "packed"])
+@pytest.mark.parametrize("dtype, length", [("bfloat16", 1000), ("float16", 197), ("float32", 1000)])
+def test_features_on_model_like_calls(device, rng, layout, reverse, packed, dtype, length):
+    """These take the GPU's fastest kernels, and are long enough to be cut into segments."""
+    inputs = with_states(cases.scan(rng, (1, 64, length), dtype, layout), rng)
+    ids = cases.sequence_ids(rng, 1, length) if packed else None
+    check_scan(inputs | {"seq_idx": ids, "reverse": reverse}, rng)
+
+
 @EACH_DIRECTION
 def test_packed_equals_each_alone(device, rng, reverse):
     cuts = [0, 1, 32, 33, 700, 4099]
