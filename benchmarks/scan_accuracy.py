@@ -12,11 +12,12 @@ from .scan_problem import Problem, Variant
 from .shapes import LAYOUTS, SCAN
 from .timing import gpu_name
 
-# The backward splits the long ones into segments and leaves the first whole.
+# The first two run whole on an H100; the narrow ones are cut into segments.
 _CASES = {
     "typical": ((8, 1536, 2048), Variant()),
+    "long": ((8, 1536, 8192), Variant()),
     "slow decay": ((1, 256, 65536), Variant(dt=(8e-4, 1.2e-3), rate=(0.08, 0.12))),
-    "strong decay": ((1, 256, 65536), Variant(dt=(5, 10), rate=(30, 60))),
+    "strong decay": ((1, 256, 65536), Variant(dt=(20, 21), rate=(4.5, 6))),
 }
 
 

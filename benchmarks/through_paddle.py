@@ -3,8 +3,10 @@
 Times run between two CUDA events, so unlike the profiler's they include the gaps between kernels.
 """
 
+import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from statistics import median
 
 import numpy as np
@@ -12,6 +14,7 @@ import paddle
 from paddle import Tensor
 
 import paddle_kernels
+from paddle_kernels._extensions import require
 
 from . import shapes
 from .report import Row
@@ -27,18 +30,43 @@ def gpu_name() -> str:
     return paddle.device.cuda.get_device_name()
 
 
+class _Event:
+    """A CUDA event on Paddle's stream. Those of Paddle 2.6 cannot tell the time."""
+
+    # Any extension leads to the CUDA runtime that it was linked with.
+    _cuda = ctypes.CDLL(str(Path(require("fused_ln").__path__[0], "_native.so")))
+
+    def __init__(self) -> None:
+        self._handle = ctypes.c_void_p()
+        self._call("cudaEventCreate", ctypes.byref(self._handle))
+
+    def record(self) -> None:
+        stream = ctypes.c_void_p(paddle.device.current_stream().stream_base.cuda_stream)
+        self._call("cudaEventRecord", self._handle, stream)
+
+    def microseconds_until(self, end: "_Event") -> float:
+        milliseconds = ctypes.c_float()
+        self._call("cudaEventElapsedTime", ctypes.byref(milliseconds), self._handle, end._handle)
+        return 1000 * milliseconds.value
+
+    def _call(self, function: str, *arguments: object) -> None:
+        if status := getattr(self._cuda, function)(*arguments):
+            raise RuntimeError(f"{function} failed with status {status}")
+
+
 class _Timer:
     def __init__(self) -> None:
         self._random = np.random.default_rng(0)
         self._buffer = paddle.to_tensor(np.ones(_EVICTION_BYTES // 8))
+        self._events = [_Event() for _ in range(4)]
         self._pool = self._random.standard_normal(1_000_003, np.float32)
 
     def normal(self, *shape: int, layout: str = "", dtype: str = "bfloat16") -> Tensor:
         order = [0, 2, 1] if layout == "channel-last" else list(range(len(shape)))
-        values = np.resize(self._random.permutation(self._pool), [shape[axis] for axis in order])
+        values = self._random.permutation(self._pool)
         if dtype == "bfloat16":  # Paddle reads uint16 as bfloat16.
             values = (values.view(np.uint32) >> 16).astype(np.uint16)
-        return paddle.to_tensor(values).transpose(order)
+        return paddle.to_tensor(np.resize(values, [shape[axis] for axis in order])).transpose(order)
 
     def rows(
         self, op: str, layout: str, function: Callable[..., Tensor], inputs: Sequence[Tensor]
@@ -52,9 +80,9 @@ class _Timer:
     def _once(
         self, function: Callable[..., Tensor], inputs: Sequence[Tensor], dout: Tensor
     ) -> list[float]:
-        events = [paddle.device.Event(enable_timing=True) for _ in range(4)]
+        events = self._events
 
-        def start(event: paddle.device.Event) -> None:
+        def start(event: _Event) -> None:
             self._buffer.clone()
             event.record()
 
@@ -70,7 +98,7 @@ class _Timer:
         (out,) = _Probe.apply(lambda: start(events[2]), lambda: [dout], out)
         out.backward(dout)
         paddle.device.synchronize()
-        return [1000 * events[i].elapsed_time(events[i + 1]) for i in (0, 2)]
+        return [events[i].microseconds_until(events[i + 1]) for i in (0, 2)]
 
 
 class _Probe(paddle.autograd.PyLayer):

@@ -16,6 +16,8 @@
 
 namespace pk::scan {
 
+constexpr int kHeldA = kTileOctets, kHeldTotals = kHeldA + 1, kHeldSlots = kHeldTotals + 1;
+
 template <typename T, typename Number, Form kForm>
 struct BackwardShared {
   // Once an octet is done, its sums over states take the place of inputs that only it needed.
@@ -27,9 +29,10 @@ struct BackwardShared {
     StepValues dy, wA;
   };
   OctetSums<Number> warp_sums[2][kWarps];  // Octets alternate, which saves a barrier each.
-  // Each thread's h at the start of each octet. Complex numbers would not fit here on sm_75.
-  static constexpr bool kHoldsStarts = !kIsComplex<Number>;
-  Four<Number> starts[kTileOctets][kHoldsStarts ? kThreads : 1];
+  // Each thread's h at the start of each octet, then its dA, then its dD and ddelta_bias so
+  // far. Complex numbers would not fit here on sm_75.
+  static constexpr bool kHolds = !kIsComplex<Number>;
+  Four<Number> held[kHeldSlots][kHolds ? kThreads : 1];
   struct Stage {
     TileBuffer<T> u, delta, z, dout;
     Number checkpoint[kStripChannels * kSliceStates];
@@ -125,10 +128,12 @@ class Backward {
   using Stage = typename Shared::Stage;
 
  public:
-  __device__ Backward(const Block<T, Number, kForm>& block, Shared& shared)
+  __device__ Backward(const Block<T, Number, kForm>& block, Shared& shared,
+                      Four<Number>* local_held)
       : pass_(block.pass),
         p_(pass_.p),
         shared_(shared),
+        local_held_(local_held),
         block_(block),
         states_(block),
         next_rotation_(pinned((threadIdx.x & 19) | ((threadIdx.x + 4) & 12))),
@@ -136,6 +141,8 @@ class Backward {
                          OctetSums<Number>::slot(states_.index(kLaneStates - 1), threadIdx.x & 1) *
                              sizeof(Four<Number>))),
         D_(block.own_parameter(p_.D)) {
+    held(kHeldA) = {};
+    totals() = {};
     FOR_LANE_STATES(i) g_[i] = states_.read(p_.dlast_state, i);
     for (int later = pass_.segments - 1; later > block.segment && states_.active(); --later) {
       FOR_LANE_STATES(i) {
@@ -181,12 +188,15 @@ class Backward {
   };
   static_assert(sizeof(OctetSums<Number>) == kThreads * sizeof(Two));
 
+  __device__ Four<Number>& held(int index) {
+    return Shared::kHolds ? at_byte<Four<Number>>(shared_.held[index], block_.own_vector)
+                          : local_held_[index];
+  }
+
+  __device__ double2& totals() { return reinterpret_cast<double2&>(held(kHeldTotals)); }
+
   __device__ void run_tile(int tile, Stage& stage, Two*& step_sums) {
-    Four<Number> h, local_starts[kTileOctets];
-    const auto start = [&](int octet) -> Four<Number>& {
-      return Shared::kHoldsStarts ? at_byte<Four<Number>>(shared_.starts[octet], block_.own_vector)
-                                  : local_starts[octet];
-    };
+    Four<Number> h;
     FOR_LANE_STATES(i)
     h[i] = states_.active() ? states_.in_checkpoint(stage.checkpoint, i) : Number{};
     share_output_gradient(block_, stage, shared_.dy);
@@ -200,12 +210,12 @@ class Backward {
       found[octet] = h;
     }
 #pragma unroll
-    for (int octet = 0; octet < kTileOctets; ++octet) start(octet) = found[octet];
+    for (int octet = 0; octet < kTileOctets; ++octet) held(octet) = found[octet];
     const int octets = block_.octets_in(tile);
     step_sums -= (kTileOctets - octets) * pass_.group_strips * kThreads;
 #pragma unroll 1
     for (int octet = octets - 1; octet >= 0; --octet) {
-      const StepSums sums = run_octet(octet, stage, start(octet));
+      const StepSums sums = run_octet(octet, stage, held(octet));
       const float2 y = states_.sum_over_parts(sums.y), wA = states_.sum_over_parts(sums.wA);
       const float2 gB = states_.sum_over_parts(sums.gB);
       __syncthreads();
@@ -215,6 +225,10 @@ class Backward {
       states_.own_pair(shared_.wA, octet) = wA;
       states_.own_pair(shared_.gB, octet) = gB;
     }
+    // Long sums go tile by tile, or their rounding would outgrow every other error.
+    Four<Number> dA = held(kHeldA);
+    FOR_LANE_STATES(i) dA[i] += dA_[i], dA_[i] = Number{};
+    held(kHeldA) = dA;
     __syncwarp();
     write_step_gradients(tile, stage);
   }
@@ -284,6 +298,7 @@ class Backward {
     if (!block_.carry(tile, sums)) return;
 
     OwnValues u, dy, dt, values;
+    float dD = 0, dbias = 0;
     block_.read(kU, stage.u, u);
     block_.read(kDout, stage.dout, dy);
     shared_.dt.read(block_.own_pairs, dt);
@@ -302,7 +317,7 @@ class Backward {
     FOR_OWN_STEPS(i) {
       values[i] = gB[i] * dt[i] + D_ * dy[i];
       wA[i] = wA[i] * kLn2 + gB[i] * u[i];
-      dD_ += dy[i] * u[i];
+      dD += dy[i] * u[i];
     }
     block_.write(kU, stage.u, values);
     OwnValues& ddelta = wA;
@@ -311,7 +326,8 @@ class Backward {
       FOR_OWN_STEPS(i) ddelta[i] *= sigmoid(values[i] + block_.bias);
     }
     block_.zero_padding(tile, ddelta);
-    FOR_OWN_STEPS(i) dbias_ += ddelta[i];
+    FOR_OWN_STEPS(i) dbias += ddelta[i];
+    totals() = {totals().x + dD, totals().y + dbias};
     block_.write(kDelta, stage.delta, ddelta);
   }
 
@@ -327,7 +343,7 @@ class Backward {
     return total;
   }
 
-  __device__ void write_parameter_sums() const {
+  __device__ void write_parameter_sums() {
     using Slots = ParameterSlots<Number, kForm>;
     const int64_t row = block_.segment * p_.batch + block_.batch;
     float* slots = pass_.parameter_sums + row * Slots::kCount * p_.channels + block_.first_channel;
@@ -338,12 +354,12 @@ class Backward {
         if (channel < block_.channels) slots[(slot + k) * p_.channels + channel] = parts[k];
       }
     };
-    const float dD = cuda::sum_lanes(dD_, kChannelLanes),
-                dbias = cuda::sum_lanes(dbias_, kChannelLanes);
+    const float dD = cuda::sum_lanes(totals().x, kChannelLanes),
+                dbias = cuda::sum_lanes(totals().y, kChannelLanes);
     if (own_pair() == 0) put(Slots::kD, own_channel(), dD), put(Slots::kBias, own_channel(), dbias);
     FOR_LANE_STATES(i) {
       const int slot = states_.index(i) * Slots::kParts, channel = states_.strip_channel();
-      put(Slots::kA + slot, channel, dA_[i]);
+      put(Slots::kA + slot, channel, held(kHeldA)[i]);
       if (kConstant) put(Slots::kB + slot, channel, dB_[i]);
       if (kConstant) put(Slots::kC + slot, channel, dC_[i] * kOutputWeight<Number>);
       if (block_.segment == 0) states_.write(g_[i], p_.dinitial_state, i);
@@ -353,6 +369,7 @@ class Backward {
   const Pass<Number>& pass_;
   const pk_scan_params& p_;
   Shared& shared_;
+  Four<Number>* local_held_;
   const Block<T, Number, kForm>& block_;
   const LaneStates<T, Number, kForm, true> states_;
   const unsigned next_rotation_;  // The lane whose running sums this one takes over.
@@ -360,7 +377,6 @@ class Backward {
   const float D_;
   Number g_[kLaneStates];  // Already multiplied by the decay of the step that it came from.
   Number dA_[kLaneStates] = {}, dB_[kLaneStates] = {}, dC_[kLaneStates] = {};
-  float dD_ = 0, dbias_ = 0;
 };
 
 constexpr int kBackwardResident = 3;
@@ -373,7 +389,8 @@ __global__ __launch_bounds__(
         : kBackwardResident) void scan_backward(const __grid_constant__ Pass<Number> pass) {
   auto& shared = SharedMemory<BackwardShared<T, Number, kForm>>::get();
   const Block<T, Number, kForm> block(pass, shared.strip_tensors);
-  Backward<T, Number, kForm>(block, shared.work).run(shared.stages);
+  Four<Number> local_held[kHeldSlots];
+  Backward<T, Number, kForm>(block, shared.work, local_held).run(shared.stages);
 }
 
 }  // namespace pk::scan

@@ -250,7 +250,7 @@ def check_update(inputs):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("state_dtype", DTYPES)
-@pytest.mark.parametrize("states", [5, 16, 328])
+@pytest.mark.parametrize("states", [5, 8, 16, 328])
 def test_update(device, rng, dtype, state_dtype, states):
     check_update(cases.state_update(rng, 5, (70,), states, dtype, state_dtype))
 
