@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import geometric_mean
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,16 @@ class Row:
     ours_us: float
     floor_us: float | None = None
     peers: dict[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Row":
+        return cls(
+            **{"direction" if key == "pass" else key: value for key, value in fields.items()}
+        )
+
+    @property
+    def shape_text(self) -> str:
+        return " x ".join(map(str, self.shape))
 
     def as_json(self) -> dict[str, object]:
         return {
@@ -28,8 +39,9 @@ class Row:
 
 
 def print_row(row: Row) -> None:
-    shape = "x".join(map(str, row.shape))
-    text = f"{row.op:<16} {row.direction} {shape:<13} {row.layout:<13} {row.ours_us:7.1f} us"
+    text = (
+        f"{row.op:<16} {row.direction} {row.shape_text:<17} {row.layout:<13} {row.ours_us:7.1f} us"
+    )
     if row.floor_us:
         text += f"  floor {row.floor_us:.1f} ({row.ours_us / row.floor_us:.2f}x)"
     for name, time in row.peers.items():
