@@ -1,8 +1,7 @@
 // With a_t = exp(dt_t * A), dy = dout * silu(z) and g_t = dL/dh_t = dy_t * C_t + a_{t+1} * g_{t+1}:
 //
-//   w_t = g_t * a_t * h_{t-1}    dA = sum of w_t * dt_t    ddt_t = sum of w_t * A + u_t * g_t * B_t
-//   dB_t = g_t * dt_t * u_t      dC_t = dy_t * h_t         du_t = sum of dt_t * g_t * B_t + D *
-//   dy_t
+//   w_t = g_t * a_t * h_{t-1}   dA = sum of w_t * dt_t   ddt_t = sum of w_t * A + u_t * g_t * B_t
+//   dB_t = g_t * dt_t * u_t     dC_t = dy_t * h_t        du_t = sum of dt_t * g_t * B_t + D * dy_t
 //
 // A block takes its strip's tiles last to first. From a tile's checkpoint it finds h at the start
 // of each octet; then, for each octet and state, it replays eight steps into registers and walks g

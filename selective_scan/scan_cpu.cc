@@ -4,9 +4,8 @@
 // The backward first scans forward to keep h at the start of each tile, then takes the tiles last
 // to first. With a_t = exp(dt_t * A) and g_t = dL/dh_t = dy_t * C_t + a_{t+1} * g_{t+1}:
 //
-//   w_t = g_t * a_t * h_{t-1}    dA = sum of w_t * dt_t    ddt_t = sum of w_t * A + u_t * g_t * B_t
-//   dB_t = g_t * dt_t * u_t      dC_t = dy_t * h_t         du_t = sum of dt_t * g_t * B_t + D *
-//   dy_t
+//   w_t = g_t * a_t * h_{t-1}   dA = sum of w_t * dt_t   ddt_t = sum of w_t * A + u_t * g_t * B_t
+//   dB_t = g_t * dt_t * u_t     dC_t = dy_t * h_t        du_t = sum of dt_t * g_t * B_t + D * dy_t
 #include <algorithm>
 
 #include "common/cpu.h"

@@ -8,9 +8,11 @@ import subprocess
 import sys
 import time
 
+import paddle
 import pytest
 
 from paddle_kernels._extensions import require
+from paddle_kernels.builder.build import find_target
 from paddle_kernels.builder.cache import with_headers
 from paddle_kernels.builder.extensions import EXTENSIONS, PYTHON_PACKAGES, SOURCE_ROOT
 from paddle_kernels.builder.install import install
@@ -181,6 +183,15 @@ def test_architectures(setting, present, expected):
 def test_bad_architectures(setting, message):
     with pytest.raises(BuildError, match=message):
         choose_architectures(setting, [])
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_architectures_come_from_paddles_gpus(monkeypatch):
+    monkeypatch.delenv("PADDLE_CUDA_ARCH_LIST", raising=False)
+    monkeypatch.setattr(paddle, "is_compiled_with_cuda", lambda: True)
+    monkeypatch.setattr(paddle.device.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(paddle.device.cuda, "get_device_capability", [(9, 0), (8, 6)].__getitem__)
+    assert find_target().description.endswith("(CPU, sm_86, sm_90)")
 
 
 def test_no_nvcc(tmp_path, monkeypatch):

@@ -1,3 +1,4 @@
+import resource
 from itertools import pairwise
 
 import numpy as np
@@ -185,7 +186,17 @@ def test_reverse(device, rng, layout, dtype, length):
     check_scan(with_states(inputs, rng) | {"reverse": True}, rng)
 
 
+@pytest.fixture
+def deep_stack():
+    """Paddle frees the reference's graph by recursion, a few frames for each step."""
+    usual, most = resource.getrlimit(resource.RLIMIT_STACK)
+    resource.setrlimit(resource.RLIMIT_STACK, (most, most))
+    yield
+    resource.setrlimit(resource.RLIMIT_STACK, (usual, most))
+
+
 @pytest.mark.parametrize("length", [4096, pytest.param(65536, marks=pytest.mark.slow)])
+@pytest.mark.usefixtures("deep_stack")
 @pytest.mark.parametrize("exponent", [-1e-4, -100], ids=["slow_decay", "strong_decay"])
 def test_long_sequences(device, rng, length, exponent):
     inputs = cases.scan(rng, (1, 4, length), states=4)
