@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import paddle
+import pytest
 
 HAS_GPU = paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count() > 0
 DTYPES = ["float32", "float16", "bfloat16"]
 LAYOUTS = ["first", "last"]
+EACH_LAYOUT = pytest.mark.parametrize("layout", LAYOUTS)
 
 # Each element may be off by this much times (its size + the tensor's typical size). For the half
 # types that is two roundings; for fp32 it leaves room for sums of a few thousand terms.
@@ -166,6 +168,18 @@ def check(function, reference, inputs, rng, tolerance=None):
         if isinstance(value, Input):
             assert np.array_equal(to_numpy(arguments[name]), value.values), f"{name} changed"
     return outputs
+
+
+def check_in_place(function, reference, inputs, state):
+    """Compares an update's output, and returns the argument `state` as each of the two left it."""
+    arguments = tensors(inputs)
+    out = function(**arguments)
+    with on_cpu():
+        exact = exact_tensors(inputs)
+        expected = reference(**exact)
+    assert out.dtype == arguments["x"].dtype
+    assert_close(out, expected, "out")
+    return arguments[state], exact[state]
 
 
 def paddle_can(operation):

@@ -12,20 +12,18 @@ from paddle_kernels import (
 from tests import cases
 from tests.support import (
     DTYPES,
+    EACH_LAYOUT,
     LAYOUTS,
     Input,
     assert_close,
     assert_equal,
     check,
-    exact_tensors,
+    check_in_place,
     gradients,
-    on_cpu,
     random_like,
     tensors,
     to_numpy,
 )
-
-EACH_LAYOUT = pytest.mark.parametrize("layout", LAYOUTS)
 
 
 def check_conv(inputs, rng):
@@ -148,14 +146,9 @@ def test_low_level_contract(device, rng, layout, dout_layout):
 
 
 def check_update(inputs):
-    arguments = tensors(inputs)
-    out = causal_conv1d_update(**arguments)
-    with on_cpu():
-        exact = exact_tensors(inputs)
-        expected = causal_conv1d_update_ref(**exact)
-    assert out.dtype == arguments["x"].dtype
-    assert_close(out, expected)
-    assert_equal(arguments["conv_state"], exact["conv_state"])
+    assert_equal(
+        *check_in_place(causal_conv1d_update, causal_conv1d_update_ref, inputs, "conv_state")
+    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

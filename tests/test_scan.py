@@ -15,20 +15,18 @@ from paddle_kernels import (
 from tests import cases
 from tests.support import (
     DTYPES,
-    LAYOUTS,
+    EACH_LAYOUT,
     Input,
     assert_close,
     assert_equal,
     check,
-    exact_tensors,
+    check_in_place,
     gradients,
-    on_cpu,
     random_like,
     tensors,
     to_numpy,
 )
 
-EACH_LAYOUT = pytest.mark.parametrize("layout", LAYOUTS)
 EACH_DIRECTION = pytest.mark.parametrize("reverse", [False, True], ids=["onward", "reverse"])
 EACH_NUMBER = pytest.mark.parametrize("is_complex", [False, True], ids=["real", "complex"])
 
@@ -249,14 +247,8 @@ def test_low_level_contract(device, rng, is_complex, gated, length):
 
 
 def check_update(inputs):
-    arguments = tensors(inputs)
-    out = selective_state_update(**arguments)
-    with on_cpu():
-        exact = exact_tensors(inputs)
-        expected = selective_state_update_ref(**exact)
-    assert out.dtype == arguments["x"].dtype
-    assert_close(out, expected, "out")
-    assert_close(arguments["state"], exact["state"], "state")
+    states = check_in_place(selective_state_update, selective_state_update_ref, inputs, "state")
+    assert_close(*states, "state")
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
