@@ -4,21 +4,28 @@
 // spans of that channel through all batch rows, so short rows fill a warp too. Spans are cut where
 // x's address is aligned, so any length gets vector accesses. A lane reads the steps around its
 // span again, from L1, and so depends on no other lane.
-#include "causal_conv1d/conv_filter.cuh"
+#include "causal_conv1d/conv_spans.cuh"
 
 namespace pk::cuda {
 namespace {
 
-constexpr int kSpan = 8, kThreads = 128;
+constexpr int kThreads = 128;
 constexpr int kForwardRounds = 4, kBackwardRounds = 16;  // Spans for each lane.
+
+PK_INLINE unsigned warps_along_row(unsigned row_spans, int rounds) {
+  return row_spans < rounds * kWarp ? 1 : row_spans / (rounds * kWarp);
+}
 
 // A lane's place in the spans of its channel.
 struct Cursor {
   __device__ Cursor(const pk_conv_params& p, unsigned row_spans, int rounds)
       : row_spans(row_spans) {
     const int64_t warp = global_thread() / kWarp;
-    share = warp / p.channels;
-    channel = warp - share * p.channels;
+    // Warps go in the order of memory: along a row, then across channels.
+    const unsigned along = warps_along_row(row_spans, rounds);
+    const int64_t run = warp / along, outer = run / p.channels;
+    channel = run - outer * p.channels;
+    share = outer * along + (warp - run * along);
     const int64_t first = share * rounds * kWarp + threadIdx.x % kWarp;
     batch = first / row_spans;
     span = first - batch * row_spans;
@@ -40,21 +47,29 @@ struct Cursor {
   unsigned span, row_spans;
 };
 
-// A span, and the kTaps steps on either side. Steps outside the row read as zero. kWhole promises
-// that every span is whole and aligned in all tensors, and that there are no initial states.
+// Steps outside the row read as zero. kWhole promises that every span is whole and aligned in all
+// tensors, and that there are no initial states.
+//
+// Otherwise a vector that reaches past its row is still loaded whole, and masked. Spans are read
+// element by element only where that would leave the tensor, or the tensors differ in alignment.
 template <typename T, int kTaps, bool kWhole>
 class Span {
  public:
-  __device__ Span(const pk_conv_params& p, const Cursor& at)
+  using Values = Neighbourhood<T, kTaps>;
+
+  __device__ Span(const pk_conv_params& p, const Cursor& at, bool overreads)
       : batch(at.batch), channel(at.channel), start(int64_t{at.span} * kSpan) {
     if constexpr (kWhole) {
       has_before_ = at.span > 0;
       has_after_ = at.span + 1 < at.row_spans;
     } else {
       start -= reinterpret_cast<uintptr_t>(address<T>(p.x, batch, channel)) % 16 / sizeof(T);
-      const int begin = kTaps - lesser(start, kTaps);
-      const int end = kTaps + lesser(p.length - start, kSpan + kTaps);
-      inside_ = ((1u << max(end, 0)) - 1) >> begin << begin;
+      inside_ = steps_inside<kTaps>(start, p.length);
+      const bool first_row = batch == 0 && channel == 0,
+                 last_row = batch + 1 == p.batch && channel + 1 == p.channels;
+      has_history_ = p.initial_states.data && start < kTaps;
+      by_vectors = overreads && !has_history_ && !(first_row && start < kTaps) &&
+                   !(last_row && start + kSpan + kTaps > p.length);
     }
   }
 
@@ -62,26 +77,27 @@ class Span {
     return address<T>(tensor, 0, channel) + batch * tensor.stride[0] + start;
   }
 
-  template <int kFirst, int kCount>
-  __device__ Pack<T, kCount> load(const T* span) const {
-    if constexpr (kWhole) {
-      const bool exists = kFirst == 0 || (kFirst < 0 ? has_before_ : has_after_);
-      return exists ? Pack<T, kCount>::load(span + kFirst) : Pack<T, kCount>{};
-    }
-    const unsigned wanted = steps<kFirst, kCount>();
-    if (is_whole<kCount>(wanted, span)) return Pack<T, kCount>::load(span + kFirst);
-    if (!wanted) return {};
-    return Pack<T, kCount>::gather(span + kFirst, [&](int i) { return wanted >> i & 1; });
+  template <bool kBefore, bool kAfter, bool kVectors>
+  __device__ Values load(const pk_tensor& tensor) const {
+    Values values{};
+    values.own = load_part<0, kSpan, kVectors>(in(tensor));
+    if (kBefore) values.before = load_part<-kTaps, kTaps, kVectors>(in(tensor));
+    if (kAfter) values.after = load_part<kSpan, kTaps, kVectors>(in(tensor));
+    return values;
   }
 
-  __device__ Pack<T, kTaps> load_before(const pk_conv_params& p) const {
-    if (kWhole || !p.initial_states.data || start >= kTaps) return load<-kTaps, kTaps>(in(p.x));
-    return with_history<kTaps>(p, -kTaps);
+  __device__ void add_history(const pk_conv_params& p, Values& x) const {
+    if (!has_history_) return;
+    x.before = with_history<kTaps>(p, -kTaps);
+    x.own = with_history<kSpan>(p, 0);
   }
 
-  __device__ Pack<T, kSpan> load_inputs(const pk_conv_params& p) const {
-    if (kWhole || !p.initial_states.data || start >= 0) return load<0, kSpan>(in(p.x));
-    return with_history<kSpan>(p, 0);
+  __device__ void unpack(const Values& values, Window<kTaps>& steps) const {
+    values.unpack(steps);
+    const unsigned kept = by_vectors ? inside_ : ~0u;
+#pragma unroll
+    for (int i = 0; i < kSpan + 2 * kTaps && !kWhole; ++i)
+      steps[i] = kept >> i & 1 ? steps[i] : 0.f;
   }
 
   __device__ void store(T* span, const float* values) const {
@@ -95,8 +111,19 @@ class Span {
   }
 
   int64_t batch, channel, start;
+  bool by_vectors = true;
 
  private:
+  template <int kFirst, int kCount, bool kVectors>
+  __device__ Pack<T, kCount> load_part(const T* span) const {
+    using Part = Pack<T, kCount>;
+    const unsigned wanted = steps<kFirst, kCount>();
+    if (!kVectors) return Part::gather(span + kFirst, [&](int i) { return wanted >> i & 1; });
+    const bool exists =
+        kWhole ? kFirst == 0 || (kFirst < 0 ? has_before_ : has_after_) : wanted != 0;
+    return exists ? Part::load(span + kFirst) : Part{};
+  }
+
   template <int kFirst, int kCount>
   __device__ unsigned steps() const {
     return inside_ >> (kTaps + kFirst) & ((1u << kCount) - 1);
@@ -120,95 +147,71 @@ class Span {
     return Pack<T, kCount>::rounded(values);
   }
 
-  bool has_before_ = false, has_after_ = false;
+  bool has_before_ = false, has_after_ = false, has_history_ = false;
   unsigned inside_ = 0;  // A bit for each step from -kTaps on.
 };
 
 template <typename T, int kTaps, bool kGeneral, bool kWhole>
 __global__ __launch_bounds__(kThreads) void conv_forward_channel_first(pk_conv_params p,
-                                                                       unsigned row_spans) {
+                                                                       unsigned row_spans,
+                                                                       bool overreads) {
   Cursor cursor(p, row_spans, kForwardRounds);
   if (cursor.batch >= p.batch) return;
   cursor.prefetch<T>(p.x);
   const auto filter = Filter<kTaps>::load(p, cursor.channel);
 #pragma unroll 1
   for (int round = 0; round < kForwardRounds && cursor.batch < p.batch; ++round) {
-    const Span<T, kTaps, kWhole> span(p, cursor);
+    const Span<T, kTaps, kWhole> span(p, cursor, overreads);
     cursor.advance();
     if (round + 1 < kForwardRounds && cursor.batch < p.batch) cursor.prefetch<T>(p.x);
-    const auto x = span.load_inputs(p);
-    const auto before = span.load_before(p);
-    float window[kTaps + kSpan], values[kSpan];
-    before.unpack(window);
-    x.unpack(window + kTaps);
-    TapMasks<kTaps, kGeneral> masks(p, span.batch, span.start);
-#pragma unroll
-    for (int i = 0; i < kSpan; ++i) {
-      const unsigned taps = masks.next(span.start + i);
-      values[i] = taps ? filter(window + i + 1, taps) : 0.f;
+    Neighbourhood<T, kTaps> x;
+    if (span.by_vectors) {
+      x = span.template load<true, false, true>(p.x);
+    } else {
+      x = span.template load<true, false, false>(p.x);
+      span.add_history(p, x);
     }
-    if (uses_silu<kGeneral>(p)) {
-#pragma unroll
-      for (int i = 0; i < kSpan; ++i) values[i] = silu(values[i]);
-    }
+    Window<kTaps> window;
+    span.unpack(x, window);
+    float values[kSpan];
+    convolve<kTaps, kGeneral>(p, filter, span.batch, span.start, window, values);
     span.store(span.in(p.out), values);
   }
 }
 
-// With dy = dout * act'(output before activation), recomputed for the span and kTaps - 1 further:
-//   dx[t] = sum over k of weight[k] * dy[t + kTaps - 1 - k]
-//   dweight[k] = sum over t of dy[t] * x[t - (kTaps - 1) + k]
 template <typename T, int kTaps, bool kGeneral, bool kWhole>
 __global__ __launch_bounds__(kThreads, kGeneral ? 1 : 8) void conv_backward_channel_first(
-    pk_conv_params p, unsigned row_spans, int64_t shares, float* partials) {
-  constexpr int kOutputs = kSpan + kTaps - 1;
+    pk_conv_params p, unsigned row_spans, bool overreads, int64_t shares, float* partials) {
   Cursor cursor(p, row_spans, kBackwardRounds);
   if (cursor.share >= shares) return;
   const auto filter = Filter<kTaps>::load(p, cursor.channel);
   Filter<kTaps> sums{};
 #pragma unroll 1
   for (int round = 0; round < kBackwardRounds && cursor.batch < p.batch; ++round) {
-    const Span<T, kTaps, kWhole> span(p, cursor);
+    const Span<T, kTaps, kWhole> span(p, cursor, overreads);
     cursor.advance();
-    if (round + 1 < kBackwardRounds && cursor.batch < p.batch) {
+    // fp32 has enough bytes in flight without.
+    if (sizeof(T) == 2 && round + 1 < kBackwardRounds && cursor.batch < p.batch) {
       cursor.prefetch<T>(p.x);
       cursor.prefetch<T>(p.dout);
     }
-    const auto x = span.load_inputs(p);
-    const auto dout = span.template load<0, kSpan>(span.in(p.dout));
-    const auto before = span.load_before(p);
-    const auto after = span.template load<kSpan, kTaps>(span.in(p.x));
-    const auto dafter = span.template load<kSpan, kTaps>(span.in(p.dout));
-    float window[kTaps + kSpan + kTaps], dy[kSpan + kTaps], dx[kSpan] = {};
-    before.unpack(window);
-    x.unpack(window + kTaps);
-    after.unpack(window + kTaps + kSpan);
-    dout.unpack(dy);
-    dafter.unpack(dy + kSpan);
-    TapMasks<kTaps, kGeneral> masks(p, span.batch, span.start);
-    unsigned taps[kOutputs];
-#pragma unroll
-    for (int i = 0; i < kOutputs; ++i) taps[i] = masks.next(span.start + i);
-    if (uses_silu<kGeneral>(p)) {
-#pragma unroll
-      for (int i = 0; i < kOutputs; ++i) dy[i] *= silu_slope(filter(window + i + 1, taps[i]));
+    Neighbourhood<T, kTaps> x, dout;
+    if (span.by_vectors) {
+      x = span.template load<true, true, true>(p.x);
+      dout = span.template load<false, true, true>(p.dout);
+    } else {
+      x = span.template load<true, true, false>(p.x);
+      dout = span.template load<false, true, false>(p.dout);
+      span.add_history(p, x);
     }
-#pragma unroll
-    for (int i = 0; i < kOutputs; ++i) {
-      if (i < kSpan && taps[i]) sums.bias += dy[i];
-#pragma unroll
-      for (int k = 0; k < kTaps; ++k) {
-        if (!(taps[i] >> k & 1)) continue;
-        const int input = i - (kTaps - 1) + k;
-        if (input >= 0 && input < kSpan) dx[input] += filter.weight[k] * dy[i];
-        if (i < kSpan) sums.weight[k] += dy[i] * window[i + 1 + k];
-      }
-    }
+    Window<kTaps> window, douts;
+    span.unpack(x, window);
+    span.unpack(dout, douts);
+    float dx[kSpan];
+    convolve_backward<kTaps, kGeneral>(p, filter, span.batch, span.start, window, douts, dx, sums);
     span.store(span.in(p.dx), dx);
   }
-  sums.bias = sum_lanes(sums.bias);
-#pragma unroll
-  for (int k = 0; k < kTaps; ++k) sums.weight[k] = sum_lanes(sums.weight[k]);
+  sums = sum_lanes(sums);
   if (threadIdx.x % kWarp == 0) write_partials(p, sums, partials, cursor.share, cursor.channel);
 }
 
@@ -217,12 +220,30 @@ int64_t spans_per_row(const pk_conv_params& p) {
   return ceil_div(p.length + (can_pack(p.x, 2, kSpan) ? 0 : kSpan - 1), kSpan);
 }
 
+// Whether the aligned vectors round every row but the first and last lie inside x and dout, and
+// hold the same steps in both.
+bool can_overread(const pk_conv_params& p) {
+  const int vector = p.x.dtype == PK_FLOAT32 ? 4 : 8;
+  const auto allows = [&](const pk_tensor& tensor) {
+    const auto apart = [&](int axis, int64_t size) {
+      return size == 1 || (tensor.stride[axis] >= kSpan &&
+                           (tensor.stride[axis] - p.x.stride[axis]) % vector == 0);
+    };
+    const auto distance = static_cast<char*>(tensor.data) - static_cast<char*>(p.x.data);
+    return !tensor.data || (distance % 16 == 0 && apart(0, p.batch) && apart(1, p.channels));
+  };
+  return allows(p.x) && allows(p.dout);
+}
+
 int64_t warps_per_channel(const pk_conv_params& p, int rounds) {
   return ceil_div(p.batch * spans_per_row(p), rounds * kWarp);
 }
 
 Grid grid(const pk_conv_params& p, int rounds) {
-  return {ceil_div(p.channels * warps_per_channel(p, rounds), kThreads / kWarp), kThreads};
+  const int64_t along = warps_along_row(spans_per_row(p), rounds);
+  return {ceil_div(p.channels * ceil_div(warps_per_channel(p, rounds), along) * along,
+                   kThreads / kWarp),
+          kThreads};
 }
 
 template <typename Body>
@@ -241,20 +262,24 @@ int dispatch_spans(const pk_conv_params& p, const Body& body) {
 
 int ChannelFirstConv::forward(const pk_conv_params& p, const pk_launch* context) {
   return dispatch_spans(p, [&](auto type, auto taps, auto general, auto whole) {
-    return launch(conv_forward_channel_first<decltype(type), taps(), general(), whole()>,
-                  grid(p, kForwardRounds), context, p, spans_per_row(p));
+    Grid blocks = grid(p, kForwardRounds);
+    // With every block resident, fp32 has so much in flight that memory runs 12% slower. Asking for
+    // shared memory keeps it to five.
+    if (sizeof(type) == 4 && whole())
+      blocks.shared_bytes = device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor) / 6;
+    return launch(conv_forward_channel_first<decltype(type), taps(), general(), whole()>, blocks,
+                  context, p, spans_per_row(p), can_overread(p));
   });
 }
 
-int64_t ChannelFirstConv::partial_rows(const pk_conv_params& p) {
-  return warps_per_channel(p, kBackwardRounds);
-}
-
-int ChannelFirstConv::backward(const pk_conv_params& p, float* partials, const pk_launch* context) {
-  return dispatch_spans(p, [&](auto type, auto taps, auto general, auto whole) {
-    return launch(conv_backward_channel_first<decltype(type), taps(), general(), whole()>,
-                  grid(p, kBackwardRounds), context, p, spans_per_row(p), partial_rows(p),
-                  partials);
+int ChannelFirstConv::backward(const pk_conv_params& p, pk_launch* context) {
+  const int64_t shares = warps_per_channel(p, kBackwardRounds);
+  return with_partials(p, shares, context, [&](float* partials) {
+    return dispatch_spans(p, [&](auto type, auto taps, auto general, auto whole) {
+      return launch(conv_backward_channel_first<decltype(type), taps(), general(), whole()>,
+                    grid(p, kBackwardRounds), context, p, spans_per_row(p), can_overread(p), shares,
+                    partials);
+    });
   });
 }
 

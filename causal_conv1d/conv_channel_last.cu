@@ -2,6 +2,8 @@
 //
 // A thread owns kVector neighbouring channels and walks a segment of steps with a sliding window
 // in registers. It loads kAhead steps before it uses the first, to keep enough bytes in flight.
+#include <algorithm>
+
 #include "causal_conv1d/conv_filter.cuh"
 
 namespace pk::cuda {
@@ -9,22 +11,24 @@ namespace {
 
 constexpr int kThreads = 128, kAhead = 8;
 constexpr int kForwardVector = 4, kBackwardVector = 2;  // More would cost too many registers.
-constexpr int kForwardSteps = 16, kBackwardSteps = 128;
+constexpr int kForwardSteps = 16;
 
 template <typename T, int kTaps, int kVector>
 struct Walker {
   using Values = Pack<T, kVector>;
 
-  __device__ Walker(const pk_conv_params& p, int segments, int segment_steps) {
+  __device__ explicit Walker(const pk_conv_params& p) {
     const int64_t packs = p.channels / kVector;
     row = global_thread() / packs;
     channel = (global_thread() - row * packs) * kVector;
-    batch = row / segments;
-    start = (row - batch * segments) * segment_steps;
-    steps = lesser(segment_steps, p.length - start);
   }
 
-  __device__ void load_filters_and_history(const pk_conv_params& p) {
+  __device__ void load_filters(const pk_conv_params& p) {
+#pragma unroll
+    for (int v = 0; v < kVector; ++v) filters[v] = Filter<kTaps>::load(p, channel + v);
+  }
+
+  __device__ void load_history(const pk_conv_params& p) {
 #pragma unroll
     for (int k = 1; k < kTaps; ++k) {
       const int64_t t = start - kTaps + k;
@@ -32,8 +36,6 @@ struct Walker {
 #pragma unroll
       for (int v = 0; v < kVector; ++v) window[v][k] = values[v];
     }
-#pragma unroll
-    for (int v = 0; v < kVector; ++v) filters[v] = Filter<kTaps>::load(p, channel + v);
     if (start > 0 || !p.initial_states.data) return;
 #pragma unroll
     for (int k = 1; k < kTaps; ++k) {
@@ -45,19 +47,31 @@ struct Walker {
 
   // Loads kAhead steps from `first`, and zeros from `end` on; both count from the segment's start.
   template <bool kInterior>
-  __device__ void load(const pk_tensor& tensor, int first, int end, Values* ahead) const {
-    const T* from = at(tensor, first);
+  __device__ void load(const pk_tensor& tensor, const T* segment, int first, int end,
+                       Values* ahead) const {
+    const T* from = later(tensor, segment, first);
 #pragma unroll
-    for (int i = 0; i < kAhead; ++i, from += tensor.stride[2]) {
-      ahead[i] = kInterior || first + i < end ? Values::load(from) : Values{};
+    for (int i = 0; i < kAhead; ++i) {
+      ahead[i] = kInterior || first + i < end ? Values::load(later(tensor, from, i)) : Values{};
     }
     // Between them, eight neighbouring threads ask for the next eight steps of their channels.
     const int own = threadIdx.x % kAhead;
-    if (first + kAhead + own < end) prefetch_to_l2(from + own * tensor.stride[2]);
+    if (first + kAhead + own < end) prefetch_to_l2(later(tensor, from, kAhead + own));
   }
 
-  __device__ T* at(const pk_tensor& tensor, int step) const {
-    return address<T>(tensor, batch, channel, start + step);
+  __device__ T* segment_in(const pk_tensor& tensor) const {
+    return address<T>(tensor, batch, channel, start);
+  }
+
+  // With packs the stride is known to be small, and this is one instruction.
+  __device__ static T* later(const pk_tensor& tensor, const T* from, int steps) {
+    if constexpr (kVector == 1) return const_cast<T*>(from) + steps * tensor.stride[2];
+    T* result;
+    asm("mad.wide.s32 %0, %1, %2, %3;"
+        : "=l"(result)
+        : "r"(int(tensor.stride[2])), "r"(steps * int{sizeof(T)}), "l"(from));
+    __builtin_assume(__isGlobal(result));
+    return result;
   }
 
   __device__ void slide(Values next) {
@@ -78,16 +92,21 @@ struct Walker {
 template <typename T, int kTaps, bool kGeneral, int kVector>
 __global__ __launch_bounds__(kThreads) void conv_forward_channel_last(pk_conv_params p,
                                                                       int segments) {
-  Walker<T, kTaps, kVector> walker(p, segments, kForwardSteps);
+  Walker<T, kTaps, kVector> walker(p);
+  walker.batch = walker.row / segments;
+  walker.start = (walker.row - walker.batch * segments) * kForwardSteps;
+  walker.steps = lesser(kForwardSteps, p.length - walker.start);
   if (walker.batch >= p.batch) return;
-  walker.load_filters_and_history(p);
+  walker.load_history(p);
+  walker.load_filters(p);
   TapMasks<kTaps, kGeneral> masks(p, walker.batch, walker.start);
-  T* out = walker.at(p.out, 0);
+  const T *x_segment = walker.segment_in(p.x), *out_segment = walker.segment_in(p.out);
   for (int first = 0; first < walker.steps; first += kAhead) {
     Pack<T, kVector> x[kAhead];
-    walker.template load<false>(p.x, first, walker.steps, x);
+    walker.template load<false>(p.x, x_segment, first, walker.steps, x);
+    const T* out = walker.later(p.out, out_segment, first);
 #pragma unroll
-    for (int i = 0; i < kAhead; ++i, out += p.out.stride[2]) {
+    for (int i = 0; i < kAhead; ++i) {
       walker.slide(x[i]);
       const unsigned taps = masks.next(walker.start + first + i);
       float values[kVector];
@@ -96,33 +115,32 @@ __global__ __launch_bounds__(kThreads) void conv_forward_channel_last(pk_conv_pa
         values[v] = taps ? walker.filters[v](walker.window[v], taps) : 0.f;
         if (uses_silu<kGeneral>(p)) values[v] = silu(values[v]);
       }
-      if (first + i < walker.steps) Pack<T, kVector>::rounded(values).store(out);
+      if (first + i < walker.steps)
+        Pack<T, kVector>::rounded(values).store(walker.later(p.out, out, i));
     }
   }
 }
 
 // Each step's dy = dout * act'(output before activation) is spread over a sliding window of dx,
 // whose oldest entry is then complete. The walk runs kTaps - 1 steps past the segment to drain it.
-template <typename T, int kTaps, bool kGeneral, int kVector>
-__global__ __launch_bounds__(kThreads) void conv_backward_channel_last(pk_conv_params p,
-                                                                       int segments,
-                                                                       float* partials) {
+template <bool kGeneral, typename T, int kTaps, int kVector>
+__device__ void walk_backward(const pk_conv_params& p, Walker<T, kTaps, kVector>& walker,
+                              Filter<kTaps> (&sums)[kVector]) {
   constexpr int kLag = kTaps - 1;
-  Walker<T, kTaps, kVector> walker(p, segments, kBackwardSteps - kLag);
-  if (walker.batch >= p.batch) return;
-  walker.load_filters_and_history(p);
+  walker.load_history(p);
   TapMasks<kTaps, kGeneral> masks(p, walker.batch, walker.start);
-  const int readable = lesser(kBackwardSteps, p.length - walker.start);
-  Filter<kTaps> sums[kVector] = {};
+  const int readable = lesser(walker.steps + kLag, p.length - walker.start);
   float pending[kVector][kTaps] = {};
-  T* dx = walker.at(p.dx, -kLag);
+  const T *x_segment = walker.segment_in(p.x), *dout_segment = walker.segment_in(p.dout);
+  const T* dx_segment = walker.segment_in(p.dx);
   // Away from the segment's ends no step needs a test.
   const auto walk = [&](int first, auto interior) {
     Pack<T, kVector> x[kAhead], dout[kAhead];
-    walker.template load<interior()>(p.x, first, readable, x);
-    walker.template load<interior()>(p.dout, first, readable, dout);
+    walker.template load<interior()>(p.x, x_segment, first, readable, x);
+    walker.template load<interior()>(p.dout, dout_segment, first, readable, dout);
+    const T* dx = walker.later(p.dx, dx_segment, first - kLag);
 #pragma unroll
-    for (int i = 0; i < kAhead; ++i, dx += p.dx.stride[2]) {
+    for (int i = 0; i < kAhead; ++i) {
       const int step = first + i;
       walker.slide(x[i]);
       const unsigned taps = masks.next(walker.start + step);
@@ -143,7 +161,7 @@ __global__ __launch_bounds__(kThreads) void conv_backward_channel_last(pk_conv_p
         complete[v] = pending[v][0];
       }
       if (interior() || (step >= kLag && step - kLag < walker.steps)) {
-        Pack<T, kVector>::rounded(complete).store(dx);
+        Pack<T, kVector>::rounded(complete).store(walker.later(p.dx, dx, i));
       }
     }
   };
@@ -154,53 +172,74 @@ __global__ __launch_bounds__(kThreads) void conv_backward_channel_last(pk_conv_p
       walk(first, std::false_type{});
     }
   }
+}
+
+// With the batch rows laid end to end, each thread takes the same number of steps.
+template <typename T, int kTaps, bool kGeneral, int kVector>
+__global__ __launch_bounds__(kThreads) void conv_backward_channel_last(pk_conv_params p,
+                                                                       int steps_each,
+                                                                       float* partials) {
+  Walker<T, kTaps, kVector> walker(p);
+  walker.batch = walker.row * steps_each / p.length;
+  walker.start = walker.row * steps_each - walker.batch * p.length;
+  if (walker.batch >= p.batch) return;
+  walker.load_filters(p);
+  Filter<kTaps> sums[kVector] = {};
+#pragma unroll 1
+  for (int left = steps_each; left > 0 && walker.batch < p.batch; left -= walker.steps) {
+    walker.steps = lesser(left, p.length - walker.start);
+    walk_backward<kGeneral>(p, walker, sums);
+    ++walker.batch, walker.start = 0;
+  }
 #pragma unroll
   for (int v = 0; v < kVector; ++v)
     write_partials(p, sums[v], partials, walker.row, walker.channel + v);
 }
 
-// Calls body(T{}, taps, general, vector, grid).
+// Calls body(T{}, taps, general, vector).
 template <int kVector, typename Body>
-int dispatch_walkers(const pk_conv_params& p, int64_t segments, const Body& body) {
+int dispatch_walkers(const pk_conv_params& p, const Body& body) {
+  bool packs = p.channels % kVector == 0;
+  for (const pk_tensor& tensor : {p.x, p.out, p.dout, p.dx}) {
+    packs &= can_pack(tensor, 1, kVector) && std::abs(tensor.stride[2]) <= INT_MAX;
+  }
   return dispatch_conv(p, [&](auto type, auto taps, auto general) {
-    const auto run = [&](auto vector) {
-      const int64_t threads = p.batch * segments * (p.channels / vector());
-      return body(type, taps, general, vector, Grid{ceil_div(threads, kThreads), kThreads});
-    };
-    const bool packs = p.channels % kVector == 0 && can_pack(p.x, 1, kVector) &&
-                       can_pack(p.out, 1, kVector) && can_pack(p.dout, 1, kVector) &&
-                       can_pack(p.dx, 1, kVector);
-    return packs ? run(std::integral_constant<int, kVector>{})
-                 : run(std::integral_constant<int, 1>{});
+    return packs ? body(type, taps, general, std::integral_constant<int, kVector>{})
+                 : body(type, taps, general, std::integral_constant<int, 1>{});
   });
 }
 
-int64_t backward_segments(const pk_conv_params& p) {
-  return ceil_div(p.length, kBackwardSteps - (compiled_taps(p) - 1));
+Grid grid(int64_t threads) { return {ceil_div(threads, kThreads), kThreads}; }
+
+// Whole waves of threads, as few as keep the rounding of a thread's sums small.
+int backward_steps(const pk_conv_params& p, int64_t packs, int64_t resident_threads) {
+  constexpr int kFewest = 32, kMost = 2048;
+  const int64_t steps = p.batch * p.length,
+                waves = std::max<int64_t>(ceil_div(steps * packs, kMost * resident_threads), 1);
+  const int64_t rows = std::max<int64_t>(waves * resident_threads / std::max<int64_t>(packs, 1), 1);
+  return std::max<int64_t>(ceil_div(steps, rows), kFewest);
 }
 
 }  // namespace
 
 int ChannelLastConv::forward(const pk_conv_params& p, const pk_launch* context) {
   const int64_t segments = ceil_div(p.length, kForwardSteps);
-  return dispatch_walkers<kForwardVector>(
-      p, segments, [&](auto type, auto taps, auto general, auto vector, Grid grid) {
-        return launch(conv_forward_channel_last<decltype(type), taps(), general(), vector()>, grid,
-                      context, p, segments);
-      });
+  return dispatch_walkers<kForwardVector>(p, [&](auto type, auto taps, auto general, auto vector) {
+    return launch(conv_forward_channel_last<decltype(type), taps(), general(), vector()>,
+                  grid(p.batch * segments * p.channels / vector()), context, p, segments);
+  });
 }
 
-int64_t ChannelLastConv::partial_rows(const pk_conv_params& p) {
-  return p.batch * backward_segments(p);
-}
-
-int ChannelLastConv::backward(const pk_conv_params& p, float* partials, const pk_launch* context) {
-  const int64_t segments = backward_segments(p);
-  return dispatch_walkers<kBackwardVector>(
-      p, segments, [&](auto type, auto taps, auto general, auto vector, Grid grid) {
-        return launch(conv_backward_channel_last<decltype(type), taps(), general(), vector()>, grid,
-                      context, p, segments, partials);
-      });
+int ChannelLastConv::backward(const pk_conv_params& p, pk_launch* context) {
+  return dispatch_walkers<kBackwardVector>(p, [&](auto type, auto taps, auto general, auto vector) {
+    const auto kernel = conv_backward_channel_last<decltype(type), taps(), general(), vector()>;
+    const int64_t packs = p.channels / vector();
+    const int steps_each = backward_steps(p, packs, resident_threads(kernel, kThreads));
+    const int64_t rows = ceil_div(p.batch * p.length, steps_each);
+    return with_partials(p, rows, context, [&](float* partials) {
+      return launch(kernel, grid(rows * packs), context, p, steps_each, partials);
+    });
+  });
 }
 
 }  // namespace pk::cuda

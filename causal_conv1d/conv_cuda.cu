@@ -10,10 +10,19 @@ int dispatch_layout(const pk_conv_params& p, const Body& body) {
   for (const pk_tensor& tensor : {p.x, p.out, p.dout, p.dx}) {
     steps_adjacent &= !tensor.data || tensor.stride[2] == 1;
   }
-  return steps_adjacent ? body(ChannelFirstConv{}) : body(ChannelLastConv{});
+  if (!steps_adjacent) return body(ChannelLastConv{});
+  return DenseRowsConv::serves(p) ? body(DenseRowsConv{}) : body(ChannelFirstConv{});
 }
 
 }  // namespace
+
+int sum_parameter_gradients(const pk_conv_params& p, const float* partials, int64_t rows,
+                            const pk_launch* context) {
+  return sum_columns(partials, rows, (p.width + 1) * p.channels, context,
+                     [=] __device__(int64_t column, float sum) {
+                       conv::write_parameter_gradient(p, column, sum);
+                     });
+}
 
 PK_EXPORT int pk_conv_forward_cuda(const pk_conv_params* params, pk_launch* launch) {
   const pk_conv_params p = *params;
@@ -25,27 +34,10 @@ PK_EXPORT int pk_conv_forward_cuda(const pk_conv_params* params, pk_launch* laun
 
 PK_EXPORT int pk_conv_backward_cuda(const pk_conv_params* params, pk_launch* launch) {
   const pk_conv_params p = *params;
-  const int64_t rows = dispatch_layout(p, [&](auto layout) { return layout.partial_rows(p); });
-  const int64_t columns = (p.width + 1) * p.channels;
-  Workspace workspace(launch);
-  float* partials = workspace.take(rows * columns);
-  if (!workspace.fits()) return PK_NEEDS_WORKSPACE;
-
-  PK_RETURN_IF_FAILED(
-      dispatch_layout(p, [&](auto layout) { return layout.backward(p, partials, launch); }));
-  PK_RETURN_IF_FAILED(
-      sum_columns(partials, rows, columns, launch, [=] __device__(int64_t column, float sum) {
-        conv::write_parameter_gradient(p, column, sum);
-      }));
+  PK_RETURN_IF_FAILED(dispatch_layout(p, [&](auto layout) { return layout.backward(p, launch); }));
   if (!p.dinitial_states.data && !p.dfinal_states.data) return PK_OK;
   return for_each(p.batch * p.channels, launch,
                   [=] __device__(int64_t row) { conv::write_state_gradients(p, row); });
-}
-
-PK_EXPORT int pk_conv_update_cuda(const pk_conv_update_params* params, pk_launch* launch) {
-  const pk_conv_update_params p = *params;
-  return for_each(p.batch * p.channels, launch,
-                  [=] __device__(int64_t row) { conv::update(p, row); });
 }
 
 }  // namespace pk::cuda

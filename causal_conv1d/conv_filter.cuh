@@ -87,6 +87,8 @@ __device__ void write_partials(const pk_conv_params& p, const Filter<kTaps>& sum
   }
 }
 
+inline bool is_plain(const pk_conv_params& p) { return p.width == 4 && p.silu && !p.seq_idx.data; }
+
 inline int compiled_taps(const pk_conv_params& p) { return p.width <= 4 ? 4 : PK_CONV_MAX_WIDTH; }
 
 // Calls body(T{}, taps, general) with the compile-time form of the call.
@@ -94,23 +96,41 @@ template <typename Body>
 int dispatch_conv(const pk_conv_params& p, const Body& body) {
   return dispatch(p.x.dtype, [&](auto type) {
     const std::integral_constant<int, 4> four;
-    if (p.width == 4 && p.silu && !p.seq_idx.data) return body(type, four, std::false_type{});
+    if (is_plain(p)) return body(type, four, std::false_type{});
     if (compiled_taps(p) == 4) return body(type, four, std::true_type{});
     return body(type, std::integral_constant<int, PK_CONV_MAX_WIDTH>{}, std::true_type{});
   });
 }
 
-// Each layout's kernels. A backward writes partial_rows rows of partials.
+int sum_parameter_gradients(const pk_conv_params& p, const float* partials, int64_t rows,
+                            const pk_launch* context);
+
+// Runs backward(partials), which writes `rows` rows of them, and adds those up.
+template <typename Backward>
+int with_partials(const pk_conv_params& p, int64_t rows, pk_launch* context,
+                  const Backward& backward) {
+  Workspace workspace(context);
+  float* partials = workspace.take(rows * (p.width + 1) * p.channels);
+  if (!workspace.fits()) return PK_NEEDS_WORKSPACE;
+  PK_RETURN_IF_FAILED(backward(partials));
+  return sum_parameter_gradients(p, partials, rows, context);
+}
+
+// Each layout's kernels.
 struct ChannelFirstConv {
   static int forward(const pk_conv_params& p, const pk_launch* context);
-  static int64_t partial_rows(const pk_conv_params& p);
-  static int backward(const pk_conv_params& p, float* partials, const pk_launch* context);
+  static int backward(const pk_conv_params& p, pk_launch* context);
+};
+
+struct DenseRowsConv {
+  static bool serves(const pk_conv_params& p);
+  static int forward(const pk_conv_params& p, const pk_launch* context);
+  static int backward(const pk_conv_params& p, pk_launch* context);
 };
 
 struct ChannelLastConv {
   static int forward(const pk_conv_params& p, const pk_launch* context);
-  static int64_t partial_rows(const pk_conv_params& p);
-  static int backward(const pk_conv_params& p, float* partials, const pk_launch* context);
+  static int backward(const pk_conv_params& p, pk_launch* context);
 };
 
 }  // namespace pk::cuda

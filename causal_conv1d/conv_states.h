@@ -67,6 +67,12 @@ PK_INLINE void write_parameter_gradient(const pk_conv_params& p, int64_t column,
   write(sum, p.dbias, c);
 }
 
+// Where a ring is written next.
+PK_INLINE int64_t ring_position(const pk_conv_update_params& p, int64_t b) {
+  const int64_t position = read_integer(p.cache_seqlens, b) % p.state_length;
+  return position < 0 ? position + p.state_length : position;
+}
+
 PK_INLINE void update(const pk_conv_update_params& p, int64_t row) {
   constexpr int kTaps = PK_CONV_MAX_WIDTH;
   const int64_t b = row / p.channels, c = row % p.channels, size = p.state_length;
@@ -76,7 +82,7 @@ PK_INLINE void update(const pk_conv_update_params& p, int64_t row) {
     return;
   }
   const bool ring = p.cache_seqlens.data && size > 0;
-  int64_t next = ring ? (read_integer(p.cache_seqlens, b) % size + size) % size : 0;
+  int64_t next = ring ? ring_position(p, b) : 0;
 
   // Entry `age` is the input of that many steps ago, and its weight.
   float window[kTaps] = {}, weights[kTaps] = {};

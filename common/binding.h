@@ -89,6 +89,9 @@ inline pk_tensor with_unit_axis(pk_tensor tensor, int axis) {
   return tensor;
 }
 
+// Paddle's operators copy a view before they read it.
+inline Tensor dense_copy(const Tensor& tensor) { return paddle::experimental::assign(tensor); }
+
 // One call of an operator, on the device of its first tensor. Undefined tensors are absent ones.
 class Call {
  public:

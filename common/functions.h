@@ -46,10 +46,11 @@ PK_INLINE float sigmoid(float x) { return reciprocal(1.f + power_of_two(-kLog2E 
 
 PK_INLINE float silu(float x) { return x * sigmoid(x); }
 
-PK_INLINE float silu_slope(float x) {
-  const float s = sigmoid(x);
-  return s + (x * s) * (1.f - s);
+PK_INLINE float silu_slope(float x, float sigmoid_of_x) {
+  return sigmoid_of_x + sigmoid_of_x * (x - x * sigmoid_of_x);
 }
+
+PK_INLINE float silu_slope(float x) { return silu_slope(x, sigmoid(x)); }
 
 // max(x, 0) + log1p(e^-|x|). The polynomial keeps tiny results accurate, which a hardware
 // logarithm would not, and leaves the special-function units to the scan's exponentials.

@@ -44,7 +44,21 @@ struct alignas(lesser(sizeof(T) * kCount, 16)) Pack {
     return pack;
   }
 
-  __device__ void store(T* to) const { *reinterpret_cast<Pack*>(to) = *this; }
+  // To global memory. An assignment may be split into one store for each word.
+  __device__ void store(T* to) const {
+    if constexpr (sizeof(Pack) % 16 == 0) {
+#pragma unroll
+      for (int i = 0; i < sizeof(Pack) / 16; ++i) {
+        asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to + i * 16 / sizeof(T)),
+                     "r"(bits(4 * i)), "r"(bits(4 * i + 1)), "r"(bits(4 * i + 2)),
+                     "r"(bits(4 * i + 3)));
+      }
+    } else if constexpr (sizeof(Pack) == 8) {
+      *reinterpret_cast<uint2*>(to) = {bits(0), bits(1)};
+    } else {
+      *reinterpret_cast<Pack*>(to) = *this;
+    }
+  }
 
   __device__ T element(int i) const {
     if constexpr (kPaired) {
@@ -67,7 +81,50 @@ struct alignas(lesser(sizeof(T) * kCount, 16)) Pack {
     for (int i = 0; i < kCount; ++i) values[i] = (*this)[i];
   }
 
+  // Inside a loop, keeps the compiler from holding the pack unpacked, in twice the registers.
+  __device__ void keep_packed() {
+    if constexpr (kPaired) {
+      for (Word& word : words) asm volatile("" : "+r"(word));
+    }
+  }
+
+  // This pack's bits where the mask has ones, and the other's elsewhere.
+  __device__ Pack blend(const Pack& mask, const Pack& other) const {
+    Pack result;
+#pragma unroll
+    for (int i = 0; i < sizeof(words) / 4; ++i) {
+      result.words[i] = bit_cast<Word>((bits(i) & mask.bits(i)) | (other.bits(i) & ~mask.bits(i)));
+    }
+    return result;
+  }
+
+  // this * factor + term, with one rounding.
+  __device__ Pack multiply_add(const Pack& factor, const Pack& term) const {
+    Pack result;
+#pragma unroll
+    for (int i = 0; i < sizeof(words) / sizeof(Word); ++i) {
+      if constexpr (!kPaired) {
+        result.words[i] = from_float<T>((*this)[i] * factor[i] + term[i]);
+      } else if constexpr (std::is_same_v<T, Half>) {
+        asm("fma.rn.f16x2 %0, %1, %2, %3;"
+            : "=r"(result.words[i])
+            : "r"(words[i]), "r"(factor.words[i]), "r"(term.words[i]));
+      } else {
+#if __CUDA_ARCH__ >= 800
+        asm("fma.rn.bf16x2 %0, %1, %2, %3;"
+            : "=r"(result.words[i])
+            : "r"(words[i]), "r"(factor.words[i]), "r"(term.words[i]));
+#else
+        __trap();  // No bf16 call is accepted here.
+#endif
+      }
+    }
+    return result;
+  }
+
  private:
+  __device__ uint32_t bits(int word) const { return bit_cast<uint32_t>(words[word]); }
+
   __device__ static uint32_t round_pair(float low, float high) {
 #if __CUDA_ARCH__ >= 800
     uint32_t pair;
@@ -86,7 +143,7 @@ struct alignas(lesser(sizeof(T) * kCount, 16)) Pack {
 // Whether packs of `count` elements along `axis` are dense and aligned. Absent tensors pass.
 inline bool can_pack(const pk_tensor& tensor, int axis, int count) {
   if (!tensor.data) return true;
-  const int64_t bytes = tensor.dtype == PK_FLOAT32 ? 4 : 2, alignment = lesser(bytes * count, 16);
+  const int64_t bytes = dtype_bytes(tensor.dtype), alignment = lesser(bytes * count, 16);
   bool packs = reinterpret_cast<uintptr_t>(tensor.data) % alignment == 0;
   for (int other = 0; other < 4; ++other) {
     const int64_t stride = tensor.stride[other];

@@ -1,6 +1,8 @@
 // Element access to a pk_tensor whose dtype is known only at run time, and workspace layout.
 #pragma once
 
+#include <type_traits>
+
 #include "common/api.h"
 #include "common/dtypes.h"
 
@@ -12,6 +14,14 @@ PK_INLINE constexpr T ceil_div(T count, int64_t divisor) {
 }
 
 PK_INLINE constexpr int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
+
+template <typename T>
+constexpr int64_t kDtype = std::is_same_v<T, float>  ? PK_FLOAT32
+                           : std::is_same_v<T, Half> ? PK_FLOAT16
+                                                     : PK_BFLOAT16;
+
+// Of a float dtype.
+PK_INLINE constexpr int dtype_bytes(int64_t dtype) { return dtype == PK_FLOAT32 ? 4 : 2; }
 
 PK_INLINE int64_t offset(const pk_tensor& tensor, int64_t i, int64_t j = 0, int64_t k = 0,
                          int64_t l = 0) {

@@ -44,6 +44,29 @@ def test_any_shape(device, rng, layout, dtype, shape):
 
 
 @EACH_LAYOUT
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "shape",
+    [(9, 8, 17), (40, 24, 49), (70, 12, 18), (8, 16, 197), (11, 8, 1023), (9, 3, 49)],
+    ids=str,
+)
+def test_many_rows_of_odd_length(device, rng, layout, dtype, shape):
+    check_conv(cases.conv(rng, shape, dtype, layout), rng)
+
+
+@pytest.mark.parametrize("batch", [2, 9])
+def test_nan_stays_in_its_row(device, rng, batch):
+    inputs = cases.conv(rng, (batch, 8, 21), "bfloat16")
+    inputs["x"].values[:, 1::2] = np.nan
+    dout = Input(inputs["x"].values, "bfloat16", frozen=True).tensor()
+    arguments = tensors(inputs)
+    out = causal_conv1d_fn(**arguments)
+    dx, dweight, dbias = map(to_numpy, gradients([out], arguments, [dout]).values())
+    for values in (to_numpy(out)[:, ::2], dx[:, ::2], dweight[::2], dbias[::2]):
+        assert np.isfinite(values).all()
+
+
+@EACH_LAYOUT
 @pytest.mark.parametrize("width", range(1, 9))
 @pytest.mark.parametrize("activation", [None, "swish"])
 def test_any_width(device, rng, layout, width, activation):
@@ -153,7 +176,7 @@ def check_update(inputs):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("steps", [(), (1,), (3,), (9,)], ids=str)
-@pytest.mark.parametrize("width, size", [(4, 3), (4, 4), (2, 6), (8, 7)])
+@pytest.mark.parametrize("width, size", [(4, 3), (4, 4), (2, 4), (1, 1), (2, 6), (8, 7)])
 @pytest.mark.parametrize("ring", [False, True])
 def test_update(device, rng, dtype, steps, width, size, ring):
     inputs = cases.conv(rng, (3, 70, *steps), dtype, "last+gaps", width)

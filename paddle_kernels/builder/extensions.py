@@ -37,7 +37,9 @@ EXTENSIONS = {
             (
                 "causal_conv1d/conv_channel_last.cu",
                 "causal_conv1d/conv_channel_first.cu",
+                "causal_conv1d/conv_dense_rows.cu",
                 "causal_conv1d/conv_cuda.cu",
+                "causal_conv1d/conv_update.cu",
                 "causal_conv1d/conv_cpu.cc",
             ),
         ),
