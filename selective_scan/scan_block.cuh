@@ -100,8 +100,8 @@ struct Block {
 #pragma unroll
     for (unsigned first = 0; first < sizeof(Array); first += 16 * kThreads) {
       if (first + 16 * kThreads > bytes && first + own_vector >= bytes) break;
-      copy_16_bytes_async(&at_byte<char>(&to, own_vector) + first,
-                          static_cast<const char*>(from) + own_vector + first);
+      cuda::copy_async<16>(&at_byte<char>(&to, own_vector) + first,
+                           static_cast<const char*>(from) + own_vector + first);
     }
   }
 

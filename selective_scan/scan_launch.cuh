@@ -17,8 +17,8 @@ struct Segments {
 // segments, from the time(n) of a launch that scans n of them.
 template <typename SplitTime>
 Segments choose_segments(int64_t strips, int tiles, int resident, const SplitTime& split_time) {
-  // Times are in tiles of one block.
-  constexpr float kStallsPerWave = 0.4f, kStartup = 1.5f, kExtraLaunch = 4.f;
+  // Times are in tiles of one block. A block alone takes 1.75 times as long as each of four.
+  constexpr float kStallsPerWave = 1.1f, kStartup = 1.5f, kExtraLaunch = 4.f;
   constexpr int kMostSegments = 128;
   const int multiprocessors = cuda::multiprocessor_count();
   Segments tried{1, tiles}, best = tried;

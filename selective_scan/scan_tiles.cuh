@@ -5,11 +5,14 @@
 // of each octet. This is the layout of ldmatrix, which can also transpose.
 #pragma once
 
+#include "common/copy.cuh"
 #include "selective_scan/scan_pass.cuh"
 
 #define FOR_OWN_STEPS(i) _Pragma("unroll") for (int i = 0; i < kOwnSteps; ++i)
 
 namespace pk::scan {
+
+using cuda::at_byte;
 
 constexpr int kOwnSteps = 2 * kTileOctets;
 using OwnValues = float[kOwnSteps];
@@ -22,26 +25,6 @@ __device__ inline int own_step(int i) { return i / 2 * kOctetSteps + 2 * own_pai
 // kernel's instructions. It cannot see through a shuffle, and so keeps the result in a register.
 __device__ inline unsigned pinned(unsigned value) {
   return __shfl_sync(cuda::kAllLanes, value, threadIdx.x % cuda::kWarp);
-}
-
-template <typename T>
-__device__ T& at_byte(void* base, unsigned offset) {
-  return *reinterpret_cast<T*>(static_cast<char*>(base) + offset);
-}
-
-__device__ inline uint32_t shared_address(const void* pointer) {
-  return __cvta_generic_to_shared(pointer);
-}
-
-__device__ inline void copy_16_bytes_async(void* shared, const void* global) {
-#if __CUDA_ARCH__ >= 800
-  // A tile's rows are shorter than a cache line; the rest of the line is the next tile's.
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(shared_address(shared)),
-               "l"(global)
-               : "memory");
-#else
-  *static_cast<uint4*>(shared) = *static_cast<const uint4*>(global);
-#endif
 }
 
 template <typename T>
@@ -218,7 +201,7 @@ class TileAccess {
       auto* global =
           reinterpret_cast<uint4*>(corner + int((first + row_) * tensor.row_bytes + column_bytes_));
       __builtin_assume(__isGlobal(global));
-      if (kLoad) copy_16_bytes_async(shared, global);
+      if (kLoad) cuda::copy_async<16>(shared, global);
       if (!kLoad) *global = *shared;
     }
   }
@@ -230,7 +213,7 @@ class TileAccess {
   }
 
   __device__ uint32_t matrix_row(Buffer& buffer, int channel_last) const {
-    return shared_address(buffer.elements) + matrix_row_[channel_last];
+    return cuda::shared_address(buffer.elements) + matrix_row_[channel_last];
   }
 
   const unsigned row_, column_bytes_, vector_;
