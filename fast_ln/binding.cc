@@ -7,3 +7,9 @@ constexpr NormOp kRmsNorm{"fast_rms_norm", /*centered=*/false, /*flat_statistics
 
 PK_REGISTER_LAYER_NORM(fast_ln, LayerNormOp<kLayerNorm>);
 PK_REGISTER_RMS_NORM(fast_rms_norm, RmsNormOp<kRmsNorm>);
+
+PYBIND11_MODULE(_native, module) {
+  translate_errors();
+  kLayerNorm.define(module);
+  kRmsNorm.define(module);
+}

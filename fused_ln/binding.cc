@@ -21,3 +21,10 @@ PD_BUILD_OP(fused_rms_norm_grad_func)
     .SetKernelFn(PD_KERNEL(rms_norm_gradient))
     .SetInferShapeFn(PD_INFER_SHAPE(RmsNormOp<kRmsNorm>::gradient_shapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(RmsNormOp<kRmsNorm>::gradient_dtypes));
+
+PYBIND11_MODULE(_native, module) {
+  translate_errors();
+  kLayerNorm.define(module);
+  kRmsNorm.define(module);
+  define_fusions(module);
+}

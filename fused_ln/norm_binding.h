@@ -2,7 +2,7 @@
 // their statistics.
 #pragma once
 
-#include "common/binding.h"
+#include "common/python.h"
 #include "fused_ln/norm.h"
 #include "paddle/phi/api/ext/op_meta_info.h"
 
@@ -23,6 +23,7 @@ struct NormOp {
     pk_norm_params p = inputs(call, x, scale);
     call.require(epsilon >= 0, "epsilon must not be negative, got ", epsilon);
     p.epsilon = epsilon;
+    if (centered) call.shape("bias", bias);
     p.bias = call.typed("bias", bias, {p.width}, scale.dtype());
     const Tensor y = call.empty(x.shape(), scale.dtype());
     const Tensor invvar = call.empty(statistics_shape(x.shape()), DataType::FLOAT32);
@@ -56,7 +57,24 @@ struct NormOp {
     return centered ? Tensors{dx, dscale, dbias} : Tensors{dx, dscale};
   }
 
+  // As a plain function too, which takes half the host time where no gradient is wanted.
+  void define(pybind11::module_& module) const {
+    module.def(
+        name, [*this](const Tensor& x, const Tensor& scale, const Tensor& bias, float epsilon) {
+          return forward(x.defined() && !is_dense(x) ? dense_copy(x) : x, scale, bias, epsilon);
+        });
+  }
+
  private:
+  static bool is_dense(const Tensor& tensor) {
+    int64_t stride = 1;
+    for (int axis = tensor.dims().size() - 1; axis >= 0 && tensor.numel() > 0;
+         stride *= tensor.dims()[axis--]) {
+      if (tensor.dims()[axis] > 1 && tensor.strides()[axis] != stride) return false;
+    }
+    return true;
+  }
+
   // -1, Paddle's mark for a size that a static graph does not know yet, is contagious.
   static int64_t count(const Shape& shape) {
     int64_t product = 1;
@@ -71,6 +89,7 @@ struct NormOp {
 
   static pk_norm_params inputs(const Call& call, const Tensor& x, const Tensor& scale) {
     const Shape shape = x.shape();
+    call.shape("scale", scale);
     call.require(!shape.empty(), "x must have at least 1 axis, got a scalar");
     pk_norm_params p{};
     p.width = shape.back();
@@ -80,6 +99,8 @@ struct NormOp {
     return p;
   }
 };
+
+void define_fusions(pybind11::module_& module);
 
 // Paddle's registration macros take plain functions, with one parameter for each input.
 template <const NormOp& kOp>

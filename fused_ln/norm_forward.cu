@@ -1,129 +1,151 @@
-// y = scale * round((x - mean) * invvar) + bias. The variance is taken about the mean, in a pass
-// of its own, so it stays accurate when the mean dwarfs the spread.
-#include "fused_ln/norm_rows.cuh"
+// y = scale * round((v - mean) * invvar) + bias. Each thread keeps its packs of one line in
+// registers, so the inputs are read once. The variance is taken about the mean, in a pass of its
+// own, so it stays accurate when the mean dwarfs the spread.
+#include "fused_ln/norm_lines.cuh"
 
-namespace pk::cuda {
+namespace pk::norm {
 namespace {
 
-constexpr int kMostThreads = 1024, kPacks = 4;
+// Two blocks of 768 leave a thread 40 registers, which only the plain kernel makes do with.
+template <typename K, int kPacks>
+constexpr int kMostThreads = !K::kPlain || kPacks == 1 ? 1024
+                             : kPacks == 4             ? 768
+                                                       : 512;
+#if __CUDA_ARCH__ >= 800
+constexpr int kResidentThreads = 1536;
+#else
+constexpr int kResidentThreads = 1024;
+#endif
 
-template <typename X, int kVector>
-__device__ float sum_of(Pack<X, kVector> x) {
-  float sum = 0;
-#pragma unroll
-  for (int i = 0; i < kVector; ++i) sum += x[i];
-  return sum;
-}
+// One pack each is for few lines, where only latency counts: the weights are loaded with x.
+template <typename K, int kPacks>
+__global__ __launch_bounds__(
+    (kMostThreads<K, kPacks>),
+    (kPacks > 4 ? 2
+                : kResidentThreads /
+                      kMostThreads<K, kPacks>)) void norm_forward(const __grid_constant__ Problem p,
+                                                                  const Layout layout) {
+  LineSum<1> line_sum(kPacks > 1 ? layout.cluster : 1);
+  OwnColumns<K> own(p, layout);
+  if (own.row >= p.rows) own.own_nothing();
+  ForwardPack<K> packs[kPacks];
+  ForwardPack<K, 1> edge;
+  const auto for_each_pack = [&](const auto& visit) {
+    const Line<K> line(p, own.row, own.group);
+    FOR_EACH(k, kPacks) {
+      if (own.has(k)) visit(packs[k], line.at(own.column(k)));
+    }
+    if (own.edge >= 0) visit(edge, line.template at<1>(own.edge));
+  };
 
-template <typename X, int kVector>
-__device__ float squares_about(float mean, Pack<X, kVector> x) {
-  float sum = 0;
-#pragma unroll
-  for (int i = 0; i < kVector; ++i) sum += (x[i] - mean) * (x[i] - mean);
-  return sum;
-}
-
-template <typename X, typename Y, int kVector>
-__device__ Pack<Y, kVector> normalize(Pack<X, kVector> x, float mean, float invvar, const Y* scale,
-                                      const Y* bias, bool has_bias) {
-  using Out = Pack<Y, kVector>;
-  const Out scales = Out::load(scale), biases = has_bias ? Out::load(bias) : Out{};
-  float values[kVector];
-#pragma unroll
-  for (int i = 0; i < kVector; ++i) values[i] = (x[i] - mean) * invvar;
-  const Out normalized = Out::rounded(values);
-#pragma unroll
-  for (int i = 0; i < kVector; ++i) values[i] = normalized[i] * scales[i] + biases[i];
-  return Out::rounded(values);
-}
-
-__device__ void save_statistics(const pk_norm_params& p, int64_t row, float mean, float invvar) {
-  if (threadIdx.x > 0) return;
-  if (p.mean.data) *address<float>(p.mean, row) = mean;
-  *address<float>(p.invvar, row) = invvar;
-}
-
-// Each thread keeps kPacks packs of its row in registers, so x is read once.
-template <typename X, typename Y, int kVector>
-__global__ __launch_bounds__(kMostThreads) void norm_forward_resident(pk_norm_params p,
-                                                                      float per_width,
-                                                                      float epsilon) {
-  const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
-  const int width = row < p.rows ? p.width : 0;
-  const auto column = [](int pack) -> int { return (pack * blockDim.x + threadIdx.x) * kVector; };
-  Pack<X, kVector> x[kPacks] = {};
-#pragma unroll
-  for (int k = 0; k < kPacks; ++k) {
-    if (column(k) < width) x[k] = Pack<X, kVector>::load(address<X>(p.x, row) + column(k));
-  }
-  RowSum row_sum;
+  for_each_pack([&](auto& pack, auto at) {
+    pack.load(p, at);
+    if (kPacks == 1) pack.load_weights(at, layout.aligned_weights);
+  });
+  for_each_pack([&](auto& pack, auto at) { pack.prepare(p, at); });
   float mean = 0, squares = 0;
-  if (p.mean.data) {
-#pragma unroll
-    for (int k = 0; k < kPacks; ++k) mean += sum_of(x[k]);
-    mean = row_sum(mean) * per_width;
+  if (p.centered) {
+    for_each_pack([&](auto& pack, auto) { mean += pack.total(); });
+    mean = line_sum(mean) * p.per_width;
   }
-#pragma unroll
-  for (int k = 0; k < kPacks; ++k) squares += column(k) < width ? squares_about(mean, x[k]) : 0.f;
-  const float invvar = rsqrtf(row_sum(squares) * per_width + epsilon);
-  if (row < p.rows) save_statistics(p, row, mean, invvar);
-#pragma unroll
-  for (int k = 0; k < kPacks; ++k) {
-    if (column(k) >= width) break;
-    normalize(x[k], mean, invvar, address<Y>(p.scale, 0) + column(k),
-              address<Y>(p.bias, 0) + column(k), p.bias.data)
-        .store(address<Y>(p.y, row) + column(k));
-  }
+  for_each_pack([&](auto& pack, auto) { squares += pack.squares_about(mean); });
+  const Statistics statistics{mean, rsqrtf(line_sum(squares) * p.per_width + p.added_to_variance)};
+  for_each_pack([&](auto& pack, auto at) {
+    if (kPacks > 1) pack.load_weights(at, layout.aligned_weights);
+    pack.store_output(p, at, statistics);
+  });
+  if (own.lane == 0 && own.row < p.rows) save_statistics(p, own, statistics);
 }
 
-// Any width, stride and alignment: each pass reads the row again, mostly from cache.
-template <typename X, typename Y, int kVector>
-__global__ __launch_bounds__(kMostThreads) void norm_forward_streaming(pk_norm_params p,
-                                                                       float per_width,
-                                                                       float epsilon) {
-  const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
-  const auto for_each_pack = [&](auto visit) {
-    const int64_t width = row < p.rows ? p.width : 0;
-#pragma unroll 4
-    for (int64_t column = threadIdx.x * kVector; column < width; column += blockDim.x * kVector) {
-      visit(Pack<X, kVector>::load(address<X>(p.x, row, column)), column);
+constexpr int kBlockThreads = 128;  // Shared by lines that need fewer.
+constexpr int kNarrowLines = 4, kNarrowPacks = 16;
+
+// Within a warp, a thread takes one pack of several lines, so that each access covers whole lines.
+template <typename K>
+__global__ __launch_bounds__(kBlockThreads) void norm_forward_narrow(
+    const __grid_constant__ Problem p) {
+  const int64_t first_row = (int64_t{blockIdx.x} * blockDim.y + threadIdx.y) * kNarrowLines;
+  const int column = threadIdx.x * K::kVector;
+  const int rows = column < p.width ? lesser(kNarrowLines, p.rows - first_row) : 0;
+  ForwardPack<K> packs[kNarrowLines] = {};
+  const auto for_each_line = [&](const auto& visit) {
+    FOR_EACH(k, kNarrowLines) {
+      if (k < rows) visit(k, Line<K>(p, first_row + k, 0, column).at(0));
     }
   };
-  RowSum row_sum;
-  float mean = 0, squares = 0;
-  if (p.mean.data) {
-    for_each_pack([&](auto x, int64_t) { mean += sum_of(x); });
-    mean = row_sum(mean) * per_width;
+  for_each_line([&](int k, auto at) { packs[k].load(p, at); });
+  if (rows > 0) packs[0].load_weights(Line<K>(p, first_row, 0, column).at(0), true);
+  float means[kNarrowLines] = {}, squares[kNarrowLines];
+  if (p.centered) {
+    FOR_EACH(k, kNarrowLines) means[k] = packs[k].total() * p.per_width;
+    sum_within_warp(means);
   }
-  for_each_pack([&](auto x, int64_t) { squares += squares_about(mean, x); });
-  const float invvar = rsqrtf(row_sum(squares) * per_width + epsilon);
-  if (row < p.rows) save_statistics(p, row, mean, invvar);
-  for_each_pack([&](auto x, int64_t column) {
-    normalize(x, mean, invvar, address<Y>(p.scale, column), address<Y>(p.bias, column), p.bias.data)
-        .store(address<Y>(p.y, row, column));
+  FOR_EACH(k, kNarrowLines) squares[k] = k < rows ? packs[k].squares_about(means[k]) : 0.f;
+  sum_within_warp(squares);
+  Statistics own;
+  for_each_line([&](int k, auto at) {
+    const Statistics statistics{means[k], rsqrtf(squares[k] * p.per_width + p.added_to_variance)};
+    packs[k].share_weights(packs[0]);
+    packs[k].store_output(p, at, statistics);
+    if (k == threadIdx.x) own = statistics;
   });
+  if (int(threadIdx.x) < rows)
+    save_statistics(p, RowAndGroup(p, first_row + threadIdx.x, false), own);
 }
 
-template <typename X, typename Y, int kVector>
-int forward(const pk_norm_params& p, const pk_launch* context) {
-  const int64_t packs = p.width / kVector;
-  const auto run = [&](auto kernel, int packs_per_thread) {
-    const dim3 block = row_block(lesser(ceil_div(packs, packs_per_thread), kMostThreads), 256);
-    return launch(kernel, {ceil_div(p.rows, block.y), block}, context, p,
-                  1.0 / std::max<int64_t>(p.width, 1), p.epsilon);
-  };
-  if constexpr (kVector > 1) {
-    if (packs <= kPacks * kMostThreads) return run(norm_forward_resident<X, Y, kVector>, kPacks);
+// Sets the layout's cluster. There are no threads if that would be too large.
+template <typename K>
+Grid grid_for(const Problem& p, int most_packs, int most_threads, Layout& layout) {
+  const int threads = share_line<K>(p, most_packs, most_threads, layout);
+  if (threads == 0) return {0, 0};
+  const dim3 block(threads, layout.cluster > 1 ? 1 : std::max(1, kBlockThreads / threads));
+  return {ceil_div(p.lines, block.y) * layout.cluster, block, 0, layout.cluster};
+}
+
+// Nothing if the GPU cannot run it.
+template <typename K, int kPacks>
+std::optional<int> forward_many(const Problem& p, Layout layout, const pk_launch* context) {
+  const auto kernel = norm_forward<K, kPacks>;
+  constexpr int kThreads = kMostThreads<K, kPacks>;
+  const Grid whole = grid_for<K>(p, kPacks, kThreads, layout);
+  if (layout.cluster == 1) return launch(kernel, whole, context, p, layout);
+  if constexpr (K::kPlain && kPacks * K::kVector < 32) {
+    return forward_many<K, 2 * kPacks>(p, layout, context);
   }
-  return run(norm_forward_streaming<X, Y, kVector>, 8);
+  // The smaller a cluster's blocks, the better their loads and stores overlap.
+  for (const int most_threads : {256, 512, kThreads}) {
+    const Grid split = grid_for<K>(p, kPacks, most_threads, layout);
+    if (split.blocks > 0 && resident_clusters(kernel, split) > 0)
+      return launch(kernel, split, context, p, layout);
+  }
+  return {};
+}
+
+template <typename K>
+std::optional<int> forward(const Problem& p, Layout layout, const pk_launch* context) {
+  const int64_t packs = p.width / K::kVector, spread = kMostThreads<K, 1>;
+  if (packs <= spread && p.lines * packs <= spread * multiprocessor_count()) {
+    const Grid grid = grid_for<K>(p, 1, spread, layout);
+    return launch(norm_forward<K, 1>, grid, context, p, layout);
+  }
+  if constexpr (K::kPlain) {
+    if (packs >= kNarrowLines && packs <= kNarrowPacks) {
+      const dim3 block(line_threads(packs), kBlockThreads / line_threads(packs));
+      const Grid grid{ceil_div(p.rows, block.y * kNarrowLines), block};
+      return launch(norm_forward_narrow<K>, grid, context, p);
+    }
+  }
+  return forward_many<K, K::kFused ? 16 / K::kVector : 4>(p, layout, context);
 }
 
 }  // namespace
 
 PK_EXPORT int pk_norm_forward_cuda(const pk_norm_params* params, pk_launch* launch) {
-  return dispatch_norm(*params, [&](auto x, auto y, auto vector) {
-    return forward<decltype(x), decltype(y), vector()>(*params, launch);
-  });
+  const Problem p(*params, kForward);
+  if (const auto status = forward_decoding(p, launch)) return *status;
+  const auto status = with_resident_kind(
+      p, [&](auto kind, Layout layout) { return forward<decltype(kind)>(p, layout, launch); });
+  return status ? *status : forward_streaming(p, launch);
 }
 
-}  // namespace pk::cuda
+}  // namespace pk::norm

@@ -10,6 +10,8 @@ __version__ = "0.1.0"
 _MODULES = {
     "rms_norm": "norm",
     "layer_norm": "norm",
+    "RMSNorm": "layers",
+    "LayerNorm": "layers",
     "causal_conv1d_fn": "conv",
     "causal_conv1d_update": "conv",
     "selective_scan_fn": "scan",

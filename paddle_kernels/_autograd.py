@@ -8,16 +8,25 @@ from paddle.autograd import PyLayerContext
 
 
 def needs_gradient(tensors: Iterable[Tensor | None]) -> bool:
-    return paddle.is_grad_enabled() and any(t is not None and not t.stop_gradient for t in tensors)
+    if paddle.is_grad_enabled():
+        for tensor in tensors:  # Unlike `any`, this does not show in a decoding step's host time.
+            if tensor is not None and not tensor.stop_gradient:
+                return True
+    return False
 
 
-def save(ctx: PyLayerContext, inputs: Sequence[Tensor | None], *others: Tensor | None) -> None:
+def save(
+    ctx: PyLayerContext,
+    inputs: Sequence[Tensor | None],
+    *others: Tensor | None,
+    keeps_inputs: bool = True,
+) -> None:
     """Saves a layer's tensor arguments, in order, and other tensors. Any may be None."""
     # An unused output's gradient is then None; making zeros for it crashes Paddle 2.6's `grad`.
     ctx.set_materialize_grads(False)
-    tensors = [*inputs, *others]
+    tensors = [*inputs, *others] if keeps_inputs else others
     ctx.present = [tensor is not None for tensor in tensors]
-    ctx.frozen = [tensor is not None and tensor.stop_gradient for tensor in inputs]
+    ctx.frozen = [None if tensor is None else tensor.stop_gradient for tensor in inputs]
     # The hooks that recompute installs refuse None, and give a view back without its strides. So
     # a view is saved as the dense run of memory that it lies in.
     given = [tensor for tensor in tensors if tensor is not None]
@@ -44,8 +53,8 @@ def restore(ctx: PyLayerContext) -> list[Tensor]:
 
 def select_gradients(ctx: PyLayerContext, gradients: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
     """PyLayer wants nothing for an argument that was None, and None for a frozen one."""
-    slots = zip(gradients, ctx.frozen, ctx.present[: len(ctx.frozen)], strict=True)
-    return tuple(None if frozen else gradient for gradient, frozen, present in slots if present)
+    slots = zip(gradients, ctx.frozen, strict=True)
+    return tuple(None if frozen else gradient for gradient, frozen in slots if frozen is not None)
 
 
 def as_dtype(tensor: Tensor | None, dtype: paddle.dtype) -> Tensor:

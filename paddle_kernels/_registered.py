@@ -8,6 +8,8 @@ from paddle import Tensor
 from paddle.base.layer_helper import LayerHelper
 from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
 
+from ._autograd import needs_gradient
+
 # Paddle 3 has one entry for eager mode and its new graphs; Paddle 2.6 has the eager one alone.
 _run = getattr(paddle._C_ops, "_run_custom_op", paddle.base.core.eager._run_custom_op)
 
@@ -15,6 +17,12 @@ _run = getattr(paddle._C_ops, "_run_custom_op", paddle.base.core.eager._run_cust
 def register(module_file: str) -> None:
     """Registers the operators of the library that is installed beside a module."""
     load_op_meta_info_and_register_op(str(Path(module_file).with_name("_native.so")))
+
+
+@paddle.jit.not_to_static
+def runs_directly(*tensors: Tensor) -> bool:
+    """Whether neither a graph nor autograd needs to see the call."""
+    return paddle.in_dynamic_mode() and not needs_gradient(tensors)
 
 
 def _run_now(name: str, *arguments: object) -> list[Tensor]:

@@ -4,6 +4,7 @@ They compute in float64 if their first tensor is float64, and otherwise in float
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import paddle
 import paddle.nn.functional as F
@@ -20,18 +21,51 @@ def _widener(model: Tensor) -> Callable[[Tensor | None], Tensor]:
     return lambda tensor: as_dtype(tensor, dtype)
 
 
-def rms_norm_ref(x: Tensor, weight: Tensor, epsilon: float = 1e-6) -> Tensor:
-    wide = _widener(x)
-    x = wide(x)
-    normalized = as_dtype(x * paddle.rsqrt((x * x).mean(-1, keepdim=True) + epsilon), weight.dtype)
-    return as_dtype(wide(normalized) * wide(weight), weight.dtype)
+def _norm(
+    centered: bool,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    epsilon: float,
+    *,
+    residual: Tensor | None = None,
+    residual_in_fp32: bool = False,
+    gate: Tensor | None = None,
+    norm_before_gate: bool = True,
+    group_size: int | None = None,
+    weight_offset: float = 0.0,
+) -> Any:
+    wide, dtype = _widener(x), x.dtype if weight is None else weight.dtype
+    gates_after = gate is not None and norm_before_gate
+    if residual is not None:
+        total = wide(x) + wide(residual)
+        x = total if residual_in_fp32 or residual.dtype != x.dtype else as_dtype(total, x.dtype)
+    y = wide(x) if gate is None or norm_before_gate else wide(x) * F.silu(wide(gate))
+    y = y if group_size is None else y.unflatten(-1, [-1, group_size])
+    y = y - y.mean(-1, keepdim=True) if centered else y
+    y = y * paddle.rsqrt((y * y).mean(-1, keepdim=True) + epsilon)
+    y = y if gates_after else wide(as_dtype(y, dtype))
+    y = y if group_size is None else y.flatten(-2)
+    y = y if weight is None else y * (wide(weight) + weight_offset)
+    y = y if bias is None else y + wide(bias)
+    y = as_dtype(y * F.silu(wide(gate)) if gates_after else y, dtype)
+    return y if residual is None else (y, x)
 
 
-def layer_norm_ref(x: Tensor, weight: Tensor, bias: Tensor, epsilon: float = 1e-5) -> Tensor:
-    wide = _widener(x)
-    x = wide(x) - wide(x).mean(-1, keepdim=True)
-    normalized = as_dtype(x * paddle.rsqrt((x * x).mean(-1, keepdim=True) + epsilon), weight.dtype)
-    return as_dtype(wide(normalized) * wide(weight) + wide(bias), weight.dtype)
+def rms_norm_ref(
+    x: Tensor, weight: Tensor | None = None, epsilon: float = 1e-6, **options: Any
+) -> Any:
+    return _norm(False, x, weight, None, epsilon, **options)
+
+
+def layer_norm_ref(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    epsilon: float = 1e-5,
+    **options: Any,
+) -> Any:
+    return _norm(True, x, weight, bias, epsilon, **options)
 
 
 def causal_conv1d_ref(

@@ -14,6 +14,19 @@ def norm(rng, shape, dtype="float32", weight_dtype=None, centered=True):
     return inputs | {"epsilon": 1e-5}
 
 
+def fusions(rng, shape, dtype="float32", residual=None, gate=None):
+    """`residual` is its dtype, and `gate` says whether that comes "before" or "after" the norm."""
+    options = {}
+    if residual:
+        options["residual"] = Input(rng.standard_normal(shape), residual)
+    if gate:
+        options |= {
+            "gate": Input(rng.standard_normal(shape), dtype),
+            "norm_before_gate": gate == "after",
+        }
+    return options
+
+
 def sequence_ids(rng, batch, length, dtype="int32", padding=False):
     ids = (rng.random((batch, length)) < max(0.05, 3 / max(length, 1))).cumsum(1)
     return Input(np.where(padding & (ids % 4 == 2), -1, ids), dtype)

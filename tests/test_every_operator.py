@@ -34,6 +34,10 @@ def scan_case(rng, shape, layout):
     }
 
 
+def fused_norm_case(rng, shape, _):
+    return cases.norm(rng, shape) | cases.fusions(rng, shape, residual="float32", gate="before")
+
+
 # name: (function, reference, arguments for a shape and layout, optional tensors)
 OPERATORS = {
     "rms_norm": (
@@ -43,6 +47,12 @@ OPERATORS = {
         [],
     ),
     "layer_norm": (pk.layer_norm, pk.layer_norm_ref, lambda r, s, _: cases.norm(r, s), []),
+    "fused_norm": (
+        pk.layer_norm,
+        pk.layer_norm_ref,
+        fused_norm_case,
+        ["weight", "bias", "residual", "gate"],
+    ),
     "conv": (pk.causal_conv1d_fn, pk.causal_conv1d_ref, conv_case, ["bias", "initial_states"]),
     "scan": (
         *(pk.selective_scan_fn, pk.selective_scan_ref, scan_case),
@@ -76,7 +86,7 @@ def prepare(name, rng, shape=(2, 8, 40), layout="last"):
     return function, inputs, [random_like(output, rng).tensor() for output in outputs]
 
 
-@pytest.mark.parametrize("name", ["conv", "scan", "mamba"])
+@pytest.mark.parametrize("name", ["fused_norm", "conv", "scan", "mamba"])
 def test_every_subset_of_optional_inputs(device, rng, name):
     function, reference, make, optional = OPERATORS[name]
     for absent in subsets(optional):
@@ -95,14 +105,14 @@ def test_every_subset_of_frozen_inputs(device, rng, name):
             assert_equal(gradient, expected[key], key)
 
 
-@pytest.mark.parametrize("name", ["conv", "scan"])
-def test_only_the_state_is_used(device, rng, name):
+@pytest.mark.parametrize("name", ["fused_norm", "conv", "scan"])
+def test_only_the_second_output_is_used(device, rng, name):
     def state_of(function):
         return lambda **arguments: function(**arguments)[1]
 
     function, reference, make, _ = OPERATORS[name]
     inputs = make(rng, (2, 8, 2), "last")
-    for unused in {"weight", "bias", "C", "D", "z"} & set(inputs):
+    for unused in {"weight", "bias", "C", "D", "z", "gate"} & set(inputs):
         inputs[unused].frozen = True
     check(state_of(function), state_of(reference), inputs, rng)
 
@@ -178,7 +188,7 @@ def test_empty_inputs(device, rng, name, shape):
     arguments = tensors(inputs)
     out, *states = as_list(function(**arguments))
     assert out.shape == list(shape)
-    if states and shape[2] == 0:
+    if name in ("conv", "scan") and shape[2] == 0:
         assert_equal(states[0], arguments.get("initial_state", arguments.get("initial_states")))
     out.backward(random_like(out, rng).tensor())
     for key, leaf in trainable(arguments).items():
@@ -246,4 +256,6 @@ def test_models_names_are_ours():
 
     modules = (causal_conv1d_interface, selective_scan_interface, selective_state_update)
     exported = {name: getattr(module, name) for module in modules for name in module.__all__}
-    assert exported == {name: getattr(pk, name) for name in pk.__all__ if "norm" not in name}
+    assert exported == {
+        name: getattr(pk, name) for name in pk.__all__ if "norm" not in name.lower()
+    }

@@ -28,16 +28,16 @@ def tail(tensor):
 
 
 def test_norm(device, rng):
-    x, last = huge_and_tail(rng, (599200, 7168))
+    x, _ = huge_and_tail(rng, (599200, 7168))
+    last = x[-4096:].clone()  # Fewer rows would get another kernel, which rounds differently.
     scale = Input(rng.uniform(0.5, 1.5, 7168), "bfloat16", frozen=True).tensor()
     y, invvar = fused_ln.fused_rms_norm(x, scale, 1e-5)
     alone, invvar_alone = fused_ln.fused_rms_norm(last, scale, 1e-5)
-    assert_equal(tail(y), alone)
+    assert_equal(tail(y), tail(alone))
     del y
     dx, _ = fused_ln.fused_rms_norm_grad_func(x, scale, invvar, x, 1e-5)
-    assert_equal(
-        tail(dx), fused_ln.fused_rms_norm_grad_func(last, scale, invvar_alone, last, 1e-5)[0]
-    )
+    dx_alone, _ = fused_ln.fused_rms_norm_grad_func(last, scale, invvar_alone, last, 1e-5)
+    assert_equal(tail(dx), tail(dx_alone))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

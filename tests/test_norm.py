@@ -39,6 +39,7 @@ def functions(centered):
     [
         *[(5,), (70, 8), (3, 50, 128), (2, 3, 2, 7, 111), (37, 768), (9, 1000), (5, 4097)],
         *[(700, 1024), (6, 5120), (3, 8192), (3, 12800), (2, 32768), (2, 65536)],
+        *[(40, 16385), (2, 131072), (1500, 200), (1500, 203), (9001, 120), (200, 12800)],
     ],
     ids=str,
 )
@@ -57,7 +58,9 @@ def test_y_has_the_weights_dtype(device, rng, centered, dtype, weight_dtype, wid
 
 
 @NORMS
-@pytest.mark.parametrize("shape", [(65536 + 3, 16), (2, 1000003)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(65536 + 3, 16), (2, 1000003), (2, 1 << 18), (2, 1 << 20)], ids=str
+)
 def test_many_rows_and_huge_rows(device, rng, centered, shape):
     inputs = cases.norm(rng, shape, "float16", centered=centered)
     check(*functions(centered), inputs, rng)
@@ -90,6 +93,22 @@ def test_operator_contract(device, rng, name):
         assert_close(actual, expected)
 
 
+@pytest.mark.parametrize("name", OPERATORS)
+@pytest.mark.parametrize("layout", ["first", "last", "first+offset"])
+def test_operators_without_gradients(device, rng, name, layout):
+    function, centered, _ = OPERATORS[name]
+    inputs = cases.norm(rng, (2, 3, 64), "float16", centered=centered)
+    inputs["x"].layout = layout
+    arguments = tensors(inputs)
+    strides = arguments["x"].strides
+    with paddle.no_grad():
+        results = function(*arguments.values())
+    assert isinstance(results, list) and arguments["x"].strides == strides
+    for result, expected in zip(results, function(*tensors(inputs).values()), strict=True):
+        assert result.stop_gradient
+        assert_equal(result, expected)
+
+
 def test_rounds_before_scaling(device, rng):
     inputs = cases.norm(rng, (4, 256), "bfloat16", centered=False)
     y, invvar = fused_ln.fused_rms_norm(*tensors(inputs).values())
@@ -110,11 +129,20 @@ def test_gradient_function_equals_autograd(device, rng, forward):
         assert_equal(*pair)
 
 
-def test_mean_that_dwarfs_the_spread(device, rng):
-    inputs = cases.norm(rng, (8, 2048))
-    inputs["x"] = Input(rng.normal(1000, 1, (8, 2048)))
+@pytest.mark.parametrize(
+    "shape", [(8, 2048), (300, 2048), (9000, 64), (8, 2047), (2, 65536)], ids=str
+)
+def test_mean_that_dwarfs_the_spread(device, rng, shape):
+    inputs = cases.norm(rng, shape)
+    inputs["x"] = Input(rng.normal(1000, 1, shape))
     # fp32 holds such a mean to 3e-5; taking E[x^2] - mean^2 would be off by 6e-2.
     check(layer_norm, layer_norm_ref, inputs, rng, tolerance=3e-4)
+
+
+@pytest.mark.parametrize("rows", [3, 300])
+def test_constant_rows(device, rng, rows):
+    inputs = cases.norm(rng, (rows, 1024)) | {"x": Input(np.full((rows, 1024), 3.25))}
+    assert_equal(layer_norm(**tensors(inputs))[-1], inputs["bias"].tensor())
 
 
 @NORMS

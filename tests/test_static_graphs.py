@@ -64,6 +64,44 @@ assert numpy.array_equal(paddle.jit.load("./model")(paddle.to_tensor(data["x"]))
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
 
 
+@pytest.mark.parametrize(
+    "layer, fused",
+    [
+        (lambda: pk.RMSNorm(16), ["residual"]),
+        (lambda: pk.RMSNorm(16, group_size=4, norm_before_gate=False), ["gate"]),
+        (lambda: pk.RMSNorm(16, weight_offset=1.0), []),
+        (lambda: pk.LayerNorm(16, weight_attr=False), ["residual", "gate"]),
+        (lambda: pk.LayerNorm(16, bias_attr=False), []),
+    ],
+)
+def test_norm_options(cpu, rng, layer, fused):
+    norm = layer()
+    for parameter in norm.parameters():
+        parameter.set_value(rng.standard_normal(16).astype("float32"))
+
+    class Model(paddle.nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.norm = norm
+
+        def forward(self, x, other):
+            residual, gate = (
+                (other if "residual" in fused else None),
+                (other * 2 if "gate" in fused else None),
+            )
+            result = self.norm(x, residual, gate)
+            return result[0] + result[1] if "residual" in fused else result + other
+
+    values, results = [Input(rng.standard_normal((2, 3, 16))) for _ in range(3)], []
+    for model in (Model(), static(Model(), [None, None, 16], [None, None, 16])):
+        x, other, dy = (value.tensor() for value in values)
+        y = model(x, other)
+        y.backward(dy)
+        results.append([y, x.grad, other.grad])
+    for pair in zip(*results, strict=True):
+        assert_close(*pair)
+
+
 def test_inferred_shapes_and_dtypes(cpu):
     def both(x, scale):
         return *fused_ln.fused_ln(x, scale, scale, 1e-5), *fused_ln.fused_rms_norm(x, scale, 1e-5)

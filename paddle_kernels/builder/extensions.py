@@ -24,7 +24,13 @@ class Extension:
         return [SOURCE_ROOT / source for source in self.bindings]
 
 
-_NORM_KERNELS = ("fused_ln/norm_backward.cu", "fused_ln/norm_forward.cu", "fused_ln/norm_cpu.cc")
+_NORM_KERNELS = (
+    "fused_ln/norm_backward.cu",
+    "fused_ln/norm_forward.cu",
+    "fused_ln/norm_streaming.cu",
+    "fused_ln/norm_decoding.cu",
+    "fused_ln/norm_cpu.cc",
+)
 
 # Within and between extensions, the slowest sources come first, so that no core idles at the end.
 EXTENSIONS = {
@@ -57,7 +63,12 @@ EXTENSIONS = {
                 "selective_scan/update_cpu.cc",
             ),
         ),
-        Extension("fused_ln", "fused_ln", ("fused_ln/binding.cc",), _NORM_KERNELS),
+        Extension(
+            "fused_ln",
+            "fused_ln",
+            ("fused_ln/binding.cc", "fused_ln/fusions_binding.cc"),
+            _NORM_KERNELS,
+        ),
         Extension("fast_ln", "fast_ln", ("fast_ln/binding.cc",), _NORM_KERNELS),
         Extension(
             "paddle_bwd_ops",

@@ -1,0 +1,128 @@
+// y = scale * round((x - mean) * invvar) + bias for a few plain rows, one to a block.
+//
+// The time is all latency, a tenth of which would go to reading the general kernel's parameters and
+// code. So this one has few of both, and loads the weights along with x.
+#include "fused_ln/norm_lines.cuh"
+
+namespace pk::norm {
+namespace {
+
+constexpr int kThreads = 256, kWarps = kThreads / kWarp;
+
+template <typename T>
+struct Rows {
+  const T *x, *scale, *bias;
+  int x_stride, y_stride, width;
+  float per_width, epsilon;
+  T* y;
+  float *mean, *invvar;
+};
+
+using WarpSums = Pack<float, kWarps>;
+
+// Each call needs its own `warp_sums`.
+template <int kCount>
+__device__ void sum_block(float (&values)[kCount], WarpSums (&warp_sums)[kCount]) {
+  FOR_EACH(v, kCount) values[v] = sum_lanes(values[v]);
+  if (threadIdx.x % kWarp == 0)
+    FOR_EACH(v, kCount) warp_sums[v].words[threadIdx.x / kWarp] = values[v];
+  __syncthreads();
+  FOR_EACH(v, kCount) {
+    auto sums = floats(warp_sums[v]);
+#pragma unroll
+    for (int half = kWarps / 2; half > 0; half /= 2) FOR_EACH(i, half) sums[i] += sums[i + half];
+    values[v] = sums[0];
+  }
+}
+
+template <typename T, int kPacks, bool kCentered>
+__global__ __launch_bounds__(kThreads) void norm_forward_decoding(const Rows<T> p) {
+  constexpr int kCount = 16 / sizeof(T);
+  using Values = Pack<T, kCount>;
+  __shared__ WarpSums warp_sums[2][1 + kCentered];
+  const auto column = [](int pack) -> int { return (pack * kThreads + threadIdx.x) * kCount; };
+  // Threads past the end load the last pack again: with no branch, x need not wait for the weights.
+  const auto loaded = [&](int pack) { return min(column(pack), p.width - kCount); };
+  Values x[kPacks], scale[kPacks], bias[kPacks] = {};
+  FOR_EACH(k, kPacks) x[k] = Values::load(p.x + (int(blockIdx.x) * p.x_stride + loaded(k)));
+  FOR_EACH(k, kPacks) {
+    scale[k] = Values::load(p.scale + loaded(k));
+    if (kCentered) bias[k] = Values::load(p.bias + loaded(k));
+  }
+  float mean = 0, variance;
+  // Moves `mean` to the row's own, and returns how far.
+  const auto take_moments = [&](int call) {
+    float sums[1 + kCentered] = {};
+    FOR_EACH(k, kPacks) {
+      float squares = 0, total = 0;
+      FOR_EACH(i, kCount) squares += (x[k][i] - mean) * (x[k][i] - mean), total += x[k][i] - mean;
+      sums[0] += column(k) < p.width ? squares : 0.f;
+      if (kCentered) sums[kCentered] += column(k) < p.width ? total : 0.f;
+    }
+    sum_block(sums, warp_sums[call]);
+    const float shift = kCentered ? sums[kCentered] * p.per_width : 0.f;
+    variance = sums[0] * p.per_width - shift * shift;
+    mean += shift;
+    return shift;
+  };
+  // One pass loses at most a bit while the mean is within the spread. Otherwise go again about it.
+  if (const float shift = take_moments(0); kCentered && !(shift * shift <= variance)) {
+    take_moments(1);
+    variance = variance < 0 ? 0.f : variance;
+  }
+  const float invvar = rsqrtf(variance + p.epsilon);
+  FOR_EACH(k, kPacks) {
+    float normalized[kCount];
+    FOR_EACH(i, kCount) normalized[i] = (x[k][i] - mean) * invvar;
+    const Values y = Values::rounded(normalized).multiply_add(scale[k], bias[k]);
+    if (column(k) < p.width) y.store(p.y + (int(blockIdx.x) * p.y_stride + column(k)));
+  }
+  if (threadIdx.x == 0 && kCentered && p.mean) p.mean[blockIdx.x] = mean;
+  if (threadIdx.x == 0 && p.invvar) p.invvar[blockIdx.x] = invvar;
+}
+
+template <typename T, int kPacks>
+std::optional<int> run(const Problem& p, const pk_launch* context) {
+  if (p.width > kPacks * kThreads * 16 / sizeof(T)) {
+    if constexpr (kPacks < 4) return run<T, 2 * kPacks>(p, context);
+    return {};
+  }
+  const Rows<T> rows{address<T>(p.x, 0),
+                     address<T>(p.scale, 0),
+                     address<T>(p.bias, 0),
+
+                     int(p.x.stride[0]),
+                     int(p.y.stride[0]),
+                     int(p.width),
+                     p.per_width,
+                     p.added_to_variance,
+                     address<T>(p.y, 0),
+                     address<float>(p.mean, 0),
+                     address<float>(p.invvar, 0)};
+  return launch(
+      p.centered ? norm_forward_decoding<T, kPacks, true> : norm_forward_decoding<T, kPacks, false>,
+      {p.rows, kThreads}, context, rows);
+}
+
+}  // namespace
+
+std::optional<int> forward_decoding(const Problem& p, const pk_launch* context) {
+  const auto is_near = [&](const pk_tensor& tensor) {
+    return std::abs(tensor.stride[0]) * p.rows < INT_MAX / 2;
+  };
+  const auto is_dense = [&](const pk_tensor& tensor) {
+    return !tensor.data || p.rows == 1 || tensor.stride[0] == 1;
+  };
+  if (p.rows > multiprocessor_count() || !is_near(p.x) || !is_near(p.y) || !is_dense(p.mean) ||
+      !is_dense(p.invvar) || bool(p.bias.data) != bool(p.centered) || p.width == 0)
+    return {};
+  std::optional<int> status;
+  dispatch(p.x.dtype, [&](auto type) {
+    using T = decltype(type);
+    if (layout_for<Kind<Form::kPlain, T>>(p)) status = run<T, 1>(p, context);
+    return PK_OK;
+  });
+  return status;
+}
+
+}  // namespace pk::norm
