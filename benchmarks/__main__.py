@@ -12,7 +12,10 @@ from .report import Row, print_row, print_summary
 # and Paddle must not meet in one process.
 FAMILIES = {
     "norm": "norm.rows",
+    "norm-variants": "norm.variant_rows",
     "conv": "conv.rows",
+    "sweep": "sweep.rows",
+    "decode": "decode.rows",
     "scan": "scan.rows",
     "scan-variants": "scan.variant_rows",
 }
@@ -43,8 +46,8 @@ def parse() -> Arguments:
         help="a prebuilt kernel library (python -m benchmarks.library) instead of compiling one",
     )
     arguments = parser.parse_args(namespace=Arguments())
-    if arguments.through_paddle and arguments.family not in ("norm", "conv", "scan"):
-        parser.error("--through-paddle serves norm, conv and scan")
+    if arguments.through_paddle and arguments.family not in ("norm", "conv", "decode", "scan"):
+        parser.error("--through-paddle serves norm, conv, decode and scan")
     if arguments.json and not arguments.json.parent.is_dir():
         parser.error(f"--json: there is no folder {arguments.json.parent}")
     return arguments

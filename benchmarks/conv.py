@@ -21,15 +21,22 @@ def _reference(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> tor
     return F.silu(sum(taps, bias[:, None]))
 
 
-def _case(kernels: Kernels, shape: tuple[int, ...], layout: str, with_peers: bool) -> Iterator[Row]:
-    x, dout = in_layout(normal(*shape), layout), in_layout(normal(*shape), layout)
-    inputs = {"x": x, "weight": normal(shape[1], shapes.CONV_WIDTH), "bias": normal(shape[1])}
+def case(
+    kernels: Kernels,
+    shape: tuple[int, ...],
+    layout: str,
+    with_peers: bool,
+    dtype: torch.dtype = torch.bfloat16,
+) -> Iterator[Row]:
+    random = partial(normal, dtype=dtype)
+    x, dout = in_layout(random(*shape), layout), in_layout(random(*shape), layout)
+    inputs = {"x": x, "weight": random(shape[1], shapes.CONV_WIDTH), "bias": random(shape[1])}
     sizes = dict(zip(("batch", "channels", "length"), shape, strict=True))
     common = {**sizes, "width": shapes.CONV_WIDTH, "silu": 1, **inputs}
     out, gradients = poisoned_like(x), {f"d{name}": poisoned_like(t) for name, t in inputs.items()}
     ours = (
-        kernels.bind("conv_forward", **common, out=out),
-        kernels.bind("conv_backward", **common, dout=dout, **gradients),
+        kernels.bind("conv_forward", ["out"], **common, out=out),
+        kernels.bind("conv_backward", ["dx"], **common, dout=dout, **gradients),
     )
     leaves = in_float64([*inputs.values()])
     exact = _reference(*leaves)
@@ -44,11 +51,13 @@ def _case(kernels: Kernels, shape: tuple[int, ...], layout: str, with_peers: boo
         peer = with_backward(partial(causal_conv1d_fn, activation="silu"), [*inputs.values()], dout)
     for index, direction in enumerate(("fwd", "bwd")):
         peers = {"causal-conv1d": peer[index]} if peer else {}
-        yield measure((OP, direction, shape, layout), ours[index], floors(x, dout)[index], peers)
+        yield measure(
+            (OP, direction, shape, layout), ours[index], floors(x, dout)[index], peers, dtype
+        )
 
 
 def rows(kernels: Kernels, with_peers: bool) -> Iterator[Row]:
     torch.manual_seed(0)
     for shape in shapes.CONV:
         for layout in shapes.LAYOUTS:
-            yield from _case(kernels, shape, layout, with_peers)
+            yield from case(kernels, shape, layout, with_peers)

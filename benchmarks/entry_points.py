@@ -2,7 +2,7 @@
 
 import ctypes
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -46,8 +46,12 @@ class Kernels:
         function.restype = ctypes.c_int64
         return function(ctypes.byref(self._struct("pk_scan_params", fields)))
 
-    def bind(self, entry: str, **fields: object) -> Callable[[], None]:
-        """Runs pk_ENTRY_cuda once, and returns a function that runs it again."""
+    def bind(self, entry: str, renewed: Sequence[str] = (), /, **fields: Any) -> Callable[[], None]:
+        """Runs pk_ENTRY_cuda once, and returns a function that runs it again.
+
+        That allocates the `renewed` outputs anew. They then lie where the peers' do, which can
+        change a time by 2%.
+        """
         params = self._struct(f"pk_{re.sub('_(for|back)ward', '', entry)}_params", fields)
         launch = self._types["pk_launch"](torch.cuda.current_stream().cuda_stream)
         function = getattr(self._library, f"pk_{entry}_cuda")
@@ -64,8 +68,14 @@ class Kernels:
             if status:
                 raise RuntimeError(f"pk_{entry}_cuda failed with status {status}")
 
+        def call_again() -> None:
+            outputs = [torch.empty_like(fields[name]) for name in renewed]
+            for name, output in zip(renewed, outputs, strict=True):
+                getattr(params, name).data = output.data_ptr()
+            call()
+
         call()
-        return call
+        return call_again
 
     def _struct(self, name: str, fields: dict[str, object]) -> ctypes.Structure:
         struct, kinds = self._types[name](), dict(self._types[name]._fields_)

@@ -2,15 +2,24 @@
 
 import argparse
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from .report import Row
 
 
-def _read(path: Path) -> tuple[str, list[Row]]:
+def read(path: Path) -> tuple[str, list[Row]]:
     document = json.loads(path.read_text())
     return document["gpu"], [Row.from_json(row) for row in document["rows"]]
+
+
+def markdown(columns: Mapping[str, Sequence[str]]) -> str:
+    lines = [list(columns), ["-"] * len(columns), *zip(*columns.values(), strict=True)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _time(microseconds: float | None) -> str:
+    return "" if microseconds is None else f"{microseconds:.{2 if microseconds < 20 else 0}f}"
 
 
 def _table(rows: Sequence[Row], through_paddle: Sequence[Row]) -> str:
@@ -20,18 +29,16 @@ def _table(rows: Sequence[Row], through_paddle: Sequence[Row]) -> str:
         "Shape": [row.shape_text for row in rows],
         "Layout": [row.layout for row in rows],
         "Pass": [row.direction for row in rows],
-        "Ours": [f"{row.ours_us:.0f}" for row in rows],
-        "Through Paddle": [f"{row.ours_us:.0f}" for row in through_paddle],
-        "Floor": [f"{row.floor_us:.0f}" if row.floor_us else "" for row in rows],
+        "Ours": [_time(row.ours_us) for row in rows],
+        "Through Paddle": [_time(row.ours_us) for row in through_paddle],
+        "Floor": [_time(row.floor_us) for row in rows],
         "Ours / floor": [f"{r.ours_us / r.floor_us:.2f}" if r.floor_us else "" for r in rows],
-        **{p: [f"{row.peers[p]:.0f}" if p in row.peers else "" for row in rows] for p in peers},
+        **{p: [_time(row.peers.get(p)) for row in rows] for p in peers},
         "Best peer / ours": [
             f"{min(r.peers.values()) / r.ours_us:.2f}" if r.peers else "" for r in rows
         ],
     }
-    columns = {title: cells for title, cells in columns.items() if len(set(cells)) > 1}
-    lines = [list(columns), ["-"] * len(columns), *zip(*columns.values(), strict=True)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return markdown({title: cells for title, cells in columns.items() if len(set(cells)) > 1})
 
 
 def _draw(gpu: str, rows: Sequence[Row], path: Path) -> None:
@@ -70,8 +77,8 @@ def main() -> None:
     )
     parser.add_argument("--chart", type=Path, metavar="PNG", help="for a family with one peer")
     arguments = parser.parse_args()
-    gpu, rows = _read(arguments.json)
-    print(_table(rows, _read(arguments.through_paddle)[1] if arguments.through_paddle else []))
+    gpu, rows = read(arguments.json)
+    print(_table(rows, read(arguments.through_paddle)[1] if arguments.through_paddle else []))
     if arguments.chart:
         _draw(gpu, rows, arguments.chart)
 

@@ -15,6 +15,7 @@ class Row:
     ours_us: float
     floor_us: float | None = None
     peers: dict[str, float] = field(default_factory=dict)
+    dtype: str = "bfloat16"
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Row":
@@ -32,6 +33,7 @@ class Row:
             "pass": self.direction,
             "shape": list(self.shape),
             "layout": self.layout,
+            "dtype": self.dtype,
             "ours_us": self.ours_us,
             "floor_us": self.floor_us,
             "peers": self.peers,
@@ -39,9 +41,8 @@ class Row:
 
 
 def print_row(row: Row) -> None:
-    text = (
-        f"{row.op:<16} {row.direction} {row.shape_text:<17} {row.layout:<13} {row.ours_us:7.1f} us"
-    )
+    text = f"{row.op:<16} {row.direction} {row.shape_text:<17} {row.layout:<13} {row.dtype:<8}"
+    text += f" {row.ours_us:7.1f} us"
     if row.floor_us:
         text += f"  floor {row.floor_us:.1f} ({row.ours_us / row.floor_us:.2f}x)"
     for name, time in row.peers.items():

@@ -28,11 +28,11 @@ _UPDATE_SHAPE = (256, 5120, 16)
 
 
 def _timed(op: str, problem: Problem, layout: str, ours: Run, peer: Run | None) -> Iterator[Row]:
-    peers = {"mamba-ssm": peer} if peer else {}
+    peers, dtype = {"mamba-ssm": peer} if peer else {}, problem.variant.dtype
     forwards = {name: run.forward for name, run in peers.items()}
     backwards = {name: run.backward for name, run in peers.items()}
-    yield measure((op, "fwd", problem.shape, layout), ours.forward, None, forwards)
-    yield measure((op, "bwd", problem.shape, layout), ours.backward, None, backwards)
+    yield measure((op, "fwd", problem.shape, layout), ours.forward, None, forwards, dtype)
+    yield measure((op, "bwd", problem.shape, layout), ours.backward, None, backwards, dtype)
 
 
 def _case(

@@ -1,9 +1,10 @@
-"""The benchmark's shapes, all in bf16."""
+"""The benchmark's shapes."""
 
 LAYOUTS = ("channel-first", "channel-last")
 
 # rows x width
 NORM = ((65536, 1024), (16384, 4096), (16384, 5120), (8192, 7168), (8192, 8192), (524288, 128))
+NORM_VARIANTS = (16384, 4096)
 
 # batch x channels x length
 CONV = ((8, 5120, 2048), (1, 5120, 16384), (64, 1536, 512), (128, 768, 197))
@@ -17,3 +18,13 @@ SCAN = (
     (128, 768, 197),
 )
 SCAN_STATES = 16
+
+# Every shape of a sweep has about the same number of elements.
+_ELEMENTS = 1 << 26
+_WIDTHS = (64, 128, 256, 512, 1000, 2048, 4097, 8192, 12800, 16384, 32768, 65536, 131072)
+NORM_SWEEP = tuple((_ELEMENTS // width, width) for width in _WIDTHS)
+_LENGTHS = (49, 64, 197, 256, 1023, 2048, 4099, 16384, 65536)
+CONV_SWEEP = tuple((_ELEMENTS // 1024 // length, 1024, length) for length in _LENGTHS)
+
+# rows x width, or batch x channels
+DECODE = ((1, 4096), (8, 4096), (64, 4096), (1, 1536), (64, 8192))

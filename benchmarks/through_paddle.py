@@ -1,6 +1,7 @@
 """Times the installed Python functions under Paddle's autograd, to expose any copy they add.
 
 Times run between two CUDA events, so unlike the profiler's they include the gaps between kernels.
+For decoding they are the host's.
 """
 
 import ctypes
@@ -8,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import median
+from timeit import timeit
 
 import numpy as np
 import paddle
@@ -20,6 +22,7 @@ from . import shapes
 from .report import Row
 
 _REPEATS = 15
+_QUEUED = 200  # Few enough calls that the GPU's queue never fills.
 # Copying this much empties L2, and lasts long enough for the host to queue a call behind it.
 _EVICTION_BYTES = 2 << 30
 
@@ -120,9 +123,46 @@ class _Probe(paddle.autograd.PyLayer):
         return tuple(ctx.gradients)
 
 
+def _host_times(calls: Sequence[Callable[[], object]]) -> list[float]:
+    """For each call, the time that the host takes to queue it, in us."""
+
+    def once(call: Callable[[], object]) -> float:
+        paddle.device.synchronize()
+        return timeit(call, number=_QUEUED) / _QUEUED * 1e6
+
+    times = [[once(call) for call in calls] for _ in range(_REPEATS)]
+    return [round(median(column), 2) for column in zip(*times, strict=True)]
+
+
+@paddle.no_grad()
+def _decoding_rows(normal: Callable[..., Tensor]) -> list[Row]:
+    """The floor is a tiny matmul. Weights are trainable, as in a model."""
+    shape = shapes.DECODE[1]
+    x, other, tiny = normal(*shape), normal(*shape), normal(8, 8)
+    weight, bias, taps = normal(shape[1]), normal(shape[1]), normal(shape[1], shapes.CONV_WIDTH)
+    weight.stop_gradient = bias.stop_gradient = taps.stop_gradient = False
+    state = normal(*shape, shapes.CONV_WIDTH)
+    calls = {
+        "rms_norm": partial(paddle_kernels.rms_norm, x, weight),
+        "rms_norm, residual": partial(paddle_kernels.rms_norm, x, weight, residual=other),
+        "layer_norm": partial(paddle_kernels.layer_norm, x, weight, bias),
+        "fused_rms_norm": partial(require("fused_ln").fused_rms_norm, x, weight, 1e-6),
+        "causal_conv1d_update": partial(
+            paddle_kernels.causal_conv1d_update, x, state, taps, bias, "silu"
+        ),
+    }
+    floor, *times = _host_times([partial(paddle.matmul, tiny, tiny), *calls.values()])
+    return [
+        Row(op, "fwd", shape, "rows", time, floor) for op, time in zip(calls, times, strict=True)
+    ]
+
+
 def rows(family: str) -> Iterator[Row]:
     timer = _Timer()
     normal = timer.normal
+    if family == "decode":
+        yield from _decoding_rows(normal)
+        return
     if family == "norm":
         for op, parameters in (("rms_norm", 1), ("layer_norm", 2)):
             for count, width in shapes.NORM:

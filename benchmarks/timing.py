@@ -5,7 +5,7 @@ from functools import cache
 from statistics import median
 
 import torch
-from torch.profiler import ProfilerActivity, profile
+from torch.autograd.profiler import profile
 
 from .report import Row
 
@@ -31,18 +31,21 @@ def kernel_times(calls: Sequence[Call]) -> list[float]:
     for call in calls:
         call()
     torch.cuda.synchronize()
-    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
+    with profile(use_device="cuda", use_cpu=False, use_kineto=True) as profiler:
         for call in [*calls] * _REPEATS:  # In turn, so that all see the same clocks.
             evict()
             call()
         torch.cuda.synchronize()
-    events = [e for e in profiler.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+    # The raw events: the profiler's own list takes longer to build than the calls take to run.
+    events = profiler.kineto_results.events()
     totals: list[float] = []
-    for event in sorted(events, key=lambda event: event.time_range.start):
-        if "bitwise_not" in event.name:
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        if event.device_type() != torch.autograd.DeviceType.CUDA:
+            continue
+        if "bitwise_not" in event.name():
             totals.append(0)
         else:
-            totals[-1] += event.time_range.elapsed_us()
+            totals[-1] += event.duration_ns() / 1000
     if len(totals) != len(calls) * _REPEATS:
         raise RuntimeError(f"the profiler saw {len(totals)} of {len(calls) * _REPEATS} calls")
     return [round(median(totals[index :: len(calls)]), 2) for index in range(len(calls))]
@@ -53,11 +56,13 @@ def measure(
     ours: Call,
     floor: Call | None,
     peers: Mapping[str, Call],
+    dtype: torch.dtype = torch.bfloat16,
 ) -> Row:
     """`labels` are the row's op, direction, shape and layout."""
     ours_us, *others = kernel_times([ours, *peers.values(), *([floor] if floor else [])])
     floor_us = others.pop() if floor else None
-    return Row(*labels, ours_us, floor_us, dict(zip(peers, others, strict=True)))
+    peers_us = dict(zip(peers, others, strict=True))
+    return Row(*labels, ours_us, floor_us, peers_us, str(dtype).removeprefix("torch."))
 
 
 def with_backward(

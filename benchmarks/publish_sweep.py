@@ -1,0 +1,89 @@
+"""Prints the worst cases of the sweep's JSON as the manual's table, and can plot all of it."""
+
+import argparse
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from .publish import markdown, read
+from .report import Row
+
+_COLOURS = {"bfloat16": "tab:blue", "float16": "tab:green", "float32": "tab:orange"}
+
+
+def _curves(
+    rows: Sequence[Row], key: Callable[[Row], tuple[str, ...]]
+) -> dict[tuple[str, ...], list[Row]]:
+    curves = defaultdict(list)
+    for row in rows:
+        curves[key(row)].append(row)
+    return curves
+
+
+def _name(row: Row) -> str:
+    return row.op if row.layout == "rows" else f"conv, {row.layout}"
+
+
+def _over_floor(row: Row, microseconds: float) -> float:
+    assert row.floor_us
+    return microseconds / row.floor_us
+
+
+def _worst(rows: Sequence[Row], ratio: Callable[[Row], float]) -> str:
+    row = max(rows, key=ratio)
+    return f"{ratio(row):.2f} ({row.shape[-1]}, {row.dtype})"
+
+
+def _table(rows: Sequence[Row]) -> str:
+    curves = _curves(rows, lambda row: (_name(row), row.direction))
+    return markdown(
+        {
+            "Operator": [name for name, _ in curves],
+            "Pass": [direction for _, direction in curves],
+            "Worst ours / floor": [
+                _worst(c, lambda r: _over_floor(r, r.ours_us)) for c in curves.values()
+            ],
+            "Worst ours / best peer": [
+                _worst(c, lambda r: r.ours_us / min(r.peers.values())) for c in curves.values()
+            ],
+        }
+    )
+
+
+def _draw(gpu: str, rows: Sequence[Row], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(11, 5.2), layout="constrained")
+    figure.suptitle(f"Time over the floor: ours solid, the best peer dotted ({gpu})")
+    panels = _curves(rows, lambda row: (_name(row), row.direction))
+    grid = figure.subplots(2, len(panels) // 2, sharex="col", sharey=True)
+    for axes, (title, panel) in zip(grid.T.flat, panels.items(), strict=True):
+        for (dtype,), curve in _curves(panel, lambda row: (row.dtype,)).items():
+            sizes = [row.shape[-1] for row in curve]
+            ours = [_over_floor(row, row.ours_us) for row in curve]
+            peers = [_over_floor(row, min(row.peers.values())) for row in curve]
+            axes.plot(sizes, ours, ".-", color=_COLOURS[dtype], label=dtype)
+            axes.plot(sizes, peers, ":", color=_COLOURS[dtype])
+        axes.set(xscale="log", ylim=(0.9, 3))
+        axes.set_title(", ".join(title), fontsize=10)
+        if title[1] == "bwd":
+            axes.set_xlabel("width" if panel[0].layout == "rows" else "length")
+    grid[0, 0].legend(fontsize=8, frameon=False)
+    figure.savefig(path, dpi=100)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.publish_sweep", description=__doc__)
+    parser.add_argument("json", type=Path)
+    parser.add_argument("--chart", type=Path, metavar="PNG")
+    arguments = parser.parse_args()
+    gpu, rows = read(arguments.json)
+    if not all(row.peers for row in rows):
+        parser.error(f"{arguments.json} has rows without peers")
+    print(_table(rows))
+    if arguments.chart:
+        _draw(gpu, rows, arguments.chart)
+
+
+if __name__ == "__main__":
+    main()
