@@ -1,7 +1,7 @@
 // The convolution where a step's channels are adjacent; with kVector = 1, for any strides.
 //
 // A thread owns kVector neighbouring channels and walks a segment of steps with a sliding window
-// in registers. It loads kAhead steps before it uses the first, to keep enough bytes in flight.
+// in registers. It loads several steps before it uses the first, to keep enough bytes in flight.
 #include <algorithm>
 
 #include "causal_conv1d/conv_filter.cuh"
@@ -45,18 +45,15 @@ struct Walker {
     }
   }
 
-  // Loads kAhead steps from `first`, and zeros from `end` on; both count from the segment's start.
-  template <bool kInterior>
+  // Loads steps from `first`, and zeros from `end` on; both count from the segment's start.
+  template <bool kInterior, int kSteps>
   __device__ void load(const pk_tensor& tensor, const T* segment, int first, int end,
-                       Values* ahead) const {
+                       Values (&ahead)[kSteps]) const {
     const T* from = later(tensor, segment, first);
 #pragma unroll
-    for (int i = 0; i < kAhead; ++i) {
+    for (int i = 0; i < kSteps; ++i) {
       ahead[i] = kInterior || first + i < end ? Values::load(later(tensor, from, i)) : Values{};
     }
-    // Between them, eight neighbouring threads ask for the next eight steps of their channels.
-    const int own = threadIdx.x % kAhead;
-    if (first + kAhead + own < end) prefetch_to_l2(later(tensor, from, kAhead + own));
   }
 
   __device__ T* segment_in(const pk_tensor& tensor) const {
@@ -104,6 +101,10 @@ __global__ __launch_bounds__(kThreads) void conv_forward_channel_last(pk_conv_pa
   for (int first = 0; first < walker.steps; first += kAhead) {
     Pack<T, kVector> x[kAhead];
     walker.template load<false>(p.x, x_segment, first, walker.steps, x);
+    // Between them, eight neighbouring threads ask for the next eight steps of their channels.
+    if (const int step = first + kAhead + threadIdx.x % kAhead; step < walker.steps) {
+      prefetch_to_l2(walker.later(p.x, x_segment, step));
+    }
     const T* out = walker.later(p.out, out_segment, first);
 #pragma unroll
     for (int i = 0; i < kAhead; ++i) {
@@ -126,21 +127,27 @@ __global__ __launch_bounds__(kThreads) void conv_forward_channel_last(pk_conv_pa
 template <bool kGeneral, typename T, int kTaps, int kVector>
 __device__ void walk_backward(const pk_conv_params& p, Walker<T, kTaps, kVector>& walker,
                               Filter<kTaps> (&sums)[kVector]) {
-  constexpr int kLag = kTaps - 1;
+  constexpr int kLag = kTaps - 1, kSteps = 2 * kAhead / sizeof(T);
   walker.load_history(p);
   TapMasks<kTaps, kGeneral> masks(p, walker.batch, walker.start);
   const int readable = lesser(walker.steps + kLag, p.length - walker.start);
   float pending[kVector][kTaps] = {};
   const T *x_segment = walker.segment_in(p.x), *dout_segment = walker.segment_in(p.dout);
   const T* dx_segment = walker.segment_in(p.dx);
-  // Away from the segment's ends no step needs a test.
+  Pack<T, kVector> next_x[kSteps], next_dout[kSteps];
+  const auto load = [&](int first, auto interior) {
+    walker.template load<interior()>(p.x, x_segment, first, readable, next_x);
+    walker.template load<interior()>(p.dout, dout_segment, first, readable, next_dout);
+  };
+  // Takes kSteps steps while the next are loaded. Away from the segment's ends none needs a test.
   const auto walk = [&](int first, auto interior) {
-    Pack<T, kVector> x[kAhead], dout[kAhead];
-    walker.template load<interior()>(p.x, x_segment, first, readable, x);
-    walker.template load<interior()>(p.dout, dout_segment, first, readable, dout);
+    Pack<T, kVector> x[kSteps], dout[kSteps];
+#pragma unroll
+    for (int i = 0; i < kSteps; ++i) x[i] = next_x[i], dout[i] = next_dout[i];
+    load(first + kSteps, interior);
     const T* dx = walker.later(p.dx, dx_segment, first - kLag);
 #pragma unroll
-    for (int i = 0; i < kAhead; ++i) {
+    for (int i = 0; i < kSteps; ++i) {
       const int step = first + i;
       walker.slide(x[i]);
       const unsigned taps = masks.next(walker.start + step);
@@ -165,8 +172,9 @@ __device__ void walk_backward(const pk_conv_params& p, Walker<T, kTaps, kVector>
       }
     }
   };
-  for (int first = 0; first < walker.steps + kLag; first += kAhead) {
-    if (!kGeneral && first > 0 && first + kAhead <= walker.steps) {
+  load(0, std::false_type{});
+  for (int first = 0; first < walker.steps + kLag; first += kSteps) {
+    if (!kGeneral && first > 0 && first + 2 * kSteps <= readable) {
       walk(first, std::true_type{});
     } else {
       walk(first, std::false_type{});
@@ -176,9 +184,10 @@ __device__ void walk_backward(const pk_conv_params& p, Walker<T, kTaps, kVector>
 
 // With the batch rows laid end to end, each thread takes the same number of steps.
 template <typename T, int kTaps, bool kGeneral, int kVector>
-__global__ __launch_bounds__(kThreads) void conv_backward_channel_last(pk_conv_params p,
-                                                                       int steps_each,
-                                                                       float* partials) {
+__global__ __launch_bounds__(kThreads,
+                             kGeneral ? 1 : 4) void conv_backward_channel_last(pk_conv_params p,
+                                                                               int steps_each,
+                                                                               float* partials) {
   Walker<T, kTaps, kVector> walker(p);
   walker.batch = walker.row * steps_each / p.length;
   walker.start = walker.row * steps_each - walker.batch * p.length;

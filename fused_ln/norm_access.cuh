@@ -49,6 +49,9 @@ struct Kind {
   static constexpr Form kForm = kItsForm;
   static constexpr bool kPlain = kForm == Form::kPlain, kFused = kForm > Form::kIrregular;
   static constexpr bool kEdges = kForm == Form::kIrregular;
+  // With a gate after it, the backward loads the bias for each row, and has no registers to gather
+  // it.
+  static constexpr bool kAlignedWeights = kPlain || kForm == Form::kGatedAfter;
   static constexpr bool kMayAdd = kForm == Form::kResidual || kForm == Form::kAny;
   static constexpr int kVector =
       kForm == Form::kAny ? 1 : 16 / std::max({sizeof(X), sizeof(Y), sizeof(Sum)});
@@ -125,7 +128,7 @@ class Line {
     __device__ Values<kId, kCount> load_weights(bool aligned) const {
       if (!(K::kPlain && kId == kScale) && !tensor_of(line.p_, kId).data) return {};
       if (!exists) return {};
-      if (K::kPlain || kCount == 1 || aligned) return load<kId>();
+      if (K::kAlignedWeights || kCount == 1 || aligned) return load<kId>();
       return Values<kId, kCount>::gather(in<kId>(), [](int) { return true; });
     }
 

@@ -13,7 +13,7 @@
 namespace pk::norm {
 namespace {
 
-constexpr int kMostThreads = 512;
+constexpr int kMostThreads = 512, kEnoughInFlight = 30 << 10;
 constexpr int kHeldColumns = 16;  // The most that a thread's registers keep while a line is summed.
 
 struct Schedule {
@@ -271,7 +271,9 @@ std::optional<int> backward(const Problem& p, Layout layout, pk_launch* context)
   const int warp_lines = ceil_div(kWarp, threads), multiprocessors = multiprocessor_count();
   const int64_t spread = ceil_div(p.lines, multiprocessors * warp_lines) * warp_lines;
   const dim3 block(threads, layout.cluster > 1 ? 1 : lesser(spread, kMostThreads / threads));
-  schedule.stages = std::min(2, room / kStageBytes);
+  // One round in flight is enough if it is large, and more would only slow the memory.
+  const int64_t round_bytes = block.y * (p.width / K::kVector / layout.cluster) * Inputs<K>::kBytes;
+  schedule.stages = round_bytes < kEnoughInFlight && room >= 2 * kStageBytes ? 2 : 1;
   const size_t merged_bytes = block.x * block.y * sizeof(WeightSums<K::kVector>);
   Grid grid{layout.cluster, block, std::max<size_t>(schedule.stages * kStageBytes, merged_bytes),
             layout.cluster};

@@ -43,7 +43,8 @@ std::optional<Layout> layout_for(const Problem& p) {
   if (ragged && !K::kEdges) return {};
   const bool aligned_weights =
       !ragged && can_pack(p.scale, 0, K::kVector) && can_pack(p.bias, 0, K::kVector);
-  if (K::kPlain && (!aligned_weights || p.groups > 1 || p.added_to_scale != 0)) return {};
+  if (K::kAlignedWeights && !aligned_weights) return {};
+  if (K::kPlain && (p.groups > 1 || p.added_to_scale != 0)) return {};
   return Layout{ragged, aligned_weights, phase(p.x), 1};
 }
 
