@@ -103,14 +103,17 @@ Grid grid_for(const Problem& p, int most_packs, int most_threads, Layout& layout
 }
 
 // Nothing if the GPU cannot run it.
-template <typename K, int kPacks>
+template <typename K>
 std::optional<int> forward_many(const Problem& p, Layout layout, const pk_launch* context) {
+  constexpr int kPacks = K::kFused ? 16 / K::kVector : 4, kThreads = kMostThreads<K, kPacks>;
   const auto kernel = norm_forward<K, kPacks>;
-  constexpr int kThreads = kMostThreads<K, kPacks>;
   const Grid whole = grid_for<K>(p, kPacks, kThreads, layout);
   if (layout.cluster == 1) return launch(kernel, whole, context, p, layout);
   if constexpr (K::kPlain && kPacks * K::kVector < 32) {
-    return forward_many<K, 2 * kPacks>(p, layout, context);
+    // LayerNorm would sum over the cluster twice, so one block with twice the packs is faster.
+    const Grid fuller = grid_for<K>(p, 2 * kPacks, kMostThreads<K, 2 * kPacks>, layout);
+    if (p.centered && layout.cluster == 1)
+      return launch(norm_forward<K, 2 * kPacks>, fuller, context, p, layout);
   }
   // The smaller a cluster's blocks, the better their loads and stores overlap.
   for (const int most_threads : {256, 512, kThreads}) {
@@ -135,7 +138,7 @@ std::optional<int> forward(const Problem& p, Layout layout, const pk_launch* con
       return launch(norm_forward_narrow<K>, grid, context, p);
     }
   }
-  return forward_many<K, K::kFused ? 16 / K::kVector : 4>(p, layout, context);
+  return forward_many<K>(p, layout, context);
 }
 
 }  // namespace
