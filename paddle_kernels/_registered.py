@@ -39,6 +39,15 @@ def _run_now(name: str, *arguments: object) -> list[Tensor]:
     return [result.detach() for result in results]
 
 
+def _with_gradient(tensor: Tensor) -> Tensor:
+    """Paddle 2.6's graphs fail on a custom operator that is asked for only some gradients."""
+    if not tensor.stop_gradient or not paddle.is_floating_point(tensor):
+        return tensor
+    copy = paddle.assign(tensor)
+    copy.stop_gradient = False
+    return copy
+
+
 @paddle.jit.not_to_static
 def run_operator(
     name: str,
@@ -52,5 +61,7 @@ def run_operator(
     helper = LayerHelper(name)
     results = {output: helper.create_variable(dtype="float32") for output in outputs}
     given = {key: tensor for key, tensor in inputs.items() if tensor is not None}
+    if not all(tensor.stop_gradient for tensor in given.values()):
+        given = {key: _with_gradient(tensor) for key, tensor in given.items()}
     helper.append_op(type=name, inputs=given, outputs=results, attrs=attributes)
     return list(results.values())

@@ -51,6 +51,18 @@ def test_training_with_dynamic_shapes(cpu, rng):
             assert_close(*pair)
 
 
+def test_training_with_frozen_weights(cpu, rng):
+    x, results = Input(rng.standard_normal((2, 3, 1024))), []
+    model = Norms()
+    model.scale.stop_gradient = True
+    for is_static in (False, True):
+        leaf = x.tensor()
+        (static(model, [None, None, 1024]) if is_static else model)(leaf).backward(x.tensor())
+        results.append(leaf.grad)
+    assert_close(*results)
+    assert model.scale.grad is None
+
+
 def test_saved_model_loads_in_another_process(cpu, rng, tmp_path):
     model, x = Norms(), rng.standard_normal((2, 3, 1024)).astype("float32")
     np.savez(tmp_path / "data", x=x, y=model(paddle.to_tensor(x)).numpy())
@@ -62,6 +74,16 @@ data = numpy.load("data.npz")
 assert numpy.array_equal(paddle.jit.load("./model")(paddle.to_tensor(data["x"])).numpy(), data["y"])
 """
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+
+
+class Fused(paddle.nn.Layer):
+    def __init__(self, norm, fused):
+        super().__init__()
+        self.norm, self.adds, self.gates = norm, "residual" in fused, "gate" in fused
+
+    def forward(self, x, other):
+        result = self.norm(x, other if self.adds else None, other * 2 if self.gates else None)
+        return result[0] + result[1] if self.adds else result + other
 
 
 @pytest.mark.parametrize(
@@ -79,21 +101,11 @@ def test_norm_options(cpu, rng, layer, fused):
     for parameter in norm.parameters():
         parameter.set_value(rng.standard_normal(16).astype("float32"))
 
-    class Model(paddle.nn.Layer):
-        def __init__(self):
-            super().__init__()
-            self.norm = norm
-
-        def forward(self, x, other):
-            residual, gate = (
-                (other if "residual" in fused else None),
-                (other * 2 if "gate" in fused else None),
-            )
-            result = self.norm(x, residual, gate)
-            return result[0] + result[1] if "residual" in fused else result + other
-
     values, results = [Input(rng.standard_normal((2, 3, 16))) for _ in range(3)], []
-    for model in (Model(), static(Model(), [None, None, 16], [None, None, 16])):
+    for model in (
+        Fused(norm, fused),
+        static(Fused(norm, fused), [None, None, 16], [None, None, 16]),
+    ):
         x, other, dy = (value.tensor() for value in values)
         y = model(x, other)
         y.backward(dy)
