@@ -65,16 +65,18 @@ def _norm(options: Options, sum_in_fp32: bool, *inputs: Tensor) -> Tensor | tupl
     if not needs_gradient(inputs):
         y, total, _ = _kernels.norm_forward(options, *inputs, sum_in_fp32, False)
         return y if total is None else (y, total)
-    if _is_plain(options, *inputs):  # Autograd costs a registered operator less than a PyLayer.
-        return _registered(options, *inputs[:3])
+    x, weight, bias, residual, gate = inputs
+    is_plain = residual is None and gate is None and _has_plain_weights(options, weight, bias)
+    # Autograd costs a registered operator less than a PyLayer, but it would copy a view.
+    if is_plain and x is not None and x.is_contiguous():
+        return _registered(options, x, weight, bias)
     return _Norm.apply(options, sum_in_fp32, *inputs)
 
 
-def _is_plain(options: Options, x: Tensor, weight: Tensor, bias: Tensor, *fused: Tensor) -> bool:
+def _has_plain_weights(options: Options, weight: Tensor, bias: Tensor) -> bool:
     centered, _, weight_offset, group_size, _ = options
-    has_weights = weight is not None and centered == (bias is not None)
-    has_options = weight_offset or group_size is not None or any(t is not None for t in fused)
-    return has_weights and not has_options and x is not None and x.is_contiguous()
+    has_all = weight is not None and centered == (bias is not None)
+    return has_all and not weight_offset and group_size is None
 
 
 def _registered(options: Options, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -121,7 +123,7 @@ def _in_graph(
     gate: Tensor,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """The registered operator, with Paddle's own around it for the options."""
-    centered, _, weight_offset, group_size, norm_before_gate = options
+    *_, weight_offset, group_size, norm_before_gate = options
     dtype = x.dtype if weight is None else weight.dtype
 
     def wide(tensor: Tensor) -> Tensor:
@@ -131,23 +133,17 @@ def _in_graph(
         total = wide(x) + wide(residual)
         x = total = total if sum_in_fp32 or residual.dtype != x.dtype else total.astype(x.dtype)
     y = x if gate is None or norm_before_gate else wide(x) * F.silu(wide(gate))
-    if (
-        weight is not None
-        and centered == (bias is not None)
-        and not weight_offset
-        and group_size is None
-    ):
+    if _has_plain_weights(options, weight, bias):
         y = _registered(options, y, weight, bias)
     else:
         width, leading = x.shape[-1], [0] * (x.ndim - 1)
         ones = paddle.ones([group_size or width]).astype(dtype)
         lines = y.reshape([*leading, -1, group_size or width])
-        y = wide(_registered(options, lines, ones, paddle.zeros_like(ones))).reshape(
-            [*leading, width]
-        )
+        lines = _registered(options, lines, ones, paddle.zeros_like(ones))
+        y = wide(lines).reshape([*leading, width])
         y = y if weight is None else y * (wide(weight) + weight_offset)
         y = y if bias is None else y + wide(bias)
-    y = as_dtype(
-        wide(y) * F.silu(wide(gate)) if gate is not None and norm_before_gate else y, dtype
-    )
+    if gate is not None and norm_before_gate:
+        y = wide(y) * F.silu(wide(gate))
+    y = as_dtype(y, dtype)
     return y if residual is None else (y, total)
