@@ -140,7 +140,7 @@ int for_each(int64_t count, const pk_launch* context, const Body& body) {
   return launch(for_each_kernel<Body>, {ceil_div(count, kThreads), kThreads}, context, count, body);
 }
 
-constexpr int kSumThreads = 256, kSumRows = 8;
+constexpr int kSumThreads = 256, kSumRows = 8, kSumBlocks = 64;
 
 // A block owns blockDim.x packs of kCount columns; the blockDim.y threads of a pack take its rows
 // in turn.
@@ -180,17 +180,21 @@ __global__ __launch_bounds__(kSumThreads) void sum_columns_kernel(const float* m
 }
 
 // Calls store(column, sum) with the sum of each column of a dense matrix, added in a fixed order.
-// The time is mostly latency, so a thread gets no more rows than it can load at once.
+// The time is mostly latency, so a thread gets no more rows than it can load at once, and fewer if
+// that leaves too few blocks.
 template <typename Store>
 int sum_columns(const float* matrix, int64_t rows, int64_t columns, const pk_launch* context,
                 const Store& store) {
   const bool packs = columns % 4 == 0;
+  const int64_t wide = ceil_div(columns, packs ? 4 : 1);
   int per_column = 1;
-  while (per_column < (packs ? 64 : 32) && per_column * kSumRows < rows) per_column *= 2;
+  while (per_column < (packs ? 64 : 32) && per_column < rows &&
+         (per_column * kSumRows < rows || wide * per_column < kSumThreads * kSumBlocks)) {
+    per_column *= 2;
+  }
   const dim3 block(kSumThreads / per_column, per_column);
   return launch(packs ? sum_columns_kernel<4, Store> : sum_columns_kernel<1, Store>,
-                {ceil_div(columns, block.x * (packs ? 4 : 1)), block}, context, matrix, rows,
-                columns, store);
+                {ceil_div(wide, block.x), block}, context, matrix, rows, columns, store);
 }
 
 }  // namespace pk::cuda
