@@ -1,5 +1,7 @@
 """LayerNorm and RMSNorm over the last axis, with an optional residual and gate."""
 
+from collections.abc import Sequence
+from numbers import Integral, Real
 from typing import Any
 
 import paddle
@@ -62,6 +64,30 @@ def layer_norm(
 def _norm(options: Options, sum_in_fp32: bool, *inputs: Tensor) -> Tensor | tuple[Tensor, Tensor]:
     if not paddle.in_dynamic_mode():
         return _in_graph(options, sum_in_fp32, *inputs)
+    try:
+        return _eager(options, sum_in_fp32, inputs)
+    except (TypeError, AttributeError):  # Checking first would cost every call host time.
+        _check_types(options, inputs)
+        raise
+
+
+def _check_types(options: Options, inputs: Sequence[object]) -> None:
+    names = ("x", "weight", "bias", "residual", "gate")
+    expected = [(n, t, Tensor | None, "a tensor") for n, t in zip(names, inputs, strict=True)]
+    expected += [
+        ("epsilon", options[1], Real, "a number"),
+        ("weight_offset", options[2], Real, "a number"),
+        ("group_size", options[3], Integral | None, "an integer"),
+    ]
+    for name, value, kind, wanted in expected:
+        if not isinstance(value, kind):
+            op = "layer_norm" if options[0] else "rms_norm"
+            raise TypeError(f"{op}: {name} must be {wanted}, got {type(value).__name__}") from None
+
+
+def _eager(
+    options: Options, sum_in_fp32: bool, inputs: Sequence[Tensor]
+) -> Tensor | tuple[Tensor, Tensor]:
     if not needs_gradient(inputs):
         y, total, _ = _kernels.norm_forward(options, *inputs, sum_in_fp32, False)
         return y if total is None else (y, total)

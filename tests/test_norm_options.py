@@ -237,3 +237,17 @@ def test_reference_against_numpy(cpu, rng):
 def test_bad_arguments(device, rng, change, message):
     with pytest.raises(ValueError, match=message):
         layer_norm(**tensors(cases.norm(rng, (2, 8)) | change))
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        ({"group_size": 2.0}, "rms_norm: group_size must be an integer, got float"),
+        ({"weight_offset": "1"}, "weight_offset must be a number, got str"),
+        ({"gate": np.ones((2, 8))}, "gate must be a tensor, got ndarray"),
+    ],
+)
+def test_wrong_types(cpu, rng, frozen, change, message):
+    with pytest.raises(TypeError, match=message):
+        rms_norm(Input(rng.standard_normal((2, 8)), frozen=frozen).tensor(), **change)
