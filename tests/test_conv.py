@@ -34,24 +34,17 @@ def check_conv(inputs, rng):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     "shape",
-    [(2, 64, 512), (3, 40, 197), (2, 7, 1023), (1, 8, 4099), (2, 1, 9), (4, 12, 1)],
+    [
+        *[(2, 64, 512), (3, 40, 197), (2, 7, 1023), (1, 8, 4099), (2, 1, 9), (4, 12, 1)],
+        # Many rows of an odd length have a GPU kernel of their own.
+        *[(9, 8, 17), (40, 24, 49), (70, 12, 18), (8, 16, 197), (11, 8, 1023), (9, 3, 49)],
+    ],
     ids=str,
 )
 def test_any_shape(device, rng, layout, dtype, shape):
     (out,) = check_conv(cases.conv(rng, shape, dtype, layout), rng)
     if min(shape[1:]) > 1:
         assert out.strides[1 if layout == "last" else 2] == 1
-
-
-@EACH_LAYOUT
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(
-    "shape",
-    [(9, 8, 17), (40, 24, 49), (70, 12, 18), (8, 16, 197), (11, 8, 1023), (9, 3, 49)],
-    ids=str,
-)
-def test_many_rows_of_odd_length(device, rng, layout, dtype, shape):
-    check_conv(cases.conv(rng, shape, dtype, layout), rng)
 
 
 @pytest.mark.parametrize("batch", [2, 9])
