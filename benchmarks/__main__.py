@@ -18,6 +18,10 @@ FAMILIES = {
     "decode": "decode.rows",
     "scan": "scan.rows",
     "scan-variants": "scan.variant_rows",
+    "attention": "attention.rows",
+    "attention-mma": "attention.mma_rows",
+    "attention-masked": "attention.masked_rows",
+    "attention-variants": "attention.variant_rows",
 }
 
 

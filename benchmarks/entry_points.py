@@ -12,7 +12,13 @@ from paddle_kernels.builder.extensions import SOURCE_ROOT
 
 from .library import build_library
 
-_HEADERS = ("common/api.h", "fused_ln/norm.h", "causal_conv1d/conv.h", "selective_scan/scan.h")
+_HEADERS = (
+    "common/api.h",
+    "fused_ln/norm.h",
+    "causal_conv1d/conv.h",
+    "selective_scan/scan.h",
+    "paddle_bwd_ops/attention.h",
+)
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.complex64, torch.int32, torch.int64)
 _NEEDS_WORKSPACE = -1
 

@@ -16,7 +16,7 @@ def build_library(present: Iterable[int] = ()) -> Path:
     """`present` holds the architectures of this machine's GPUs."""
     cuda = find_cuda(present)
     toolchain, build_dir = find_toolchain(cuda), SOURCE_ROOT / "build"
-    sources = dict.fromkeys(s for e in EXTENSIONS.values() for s in e.kernel_sources(cuda=True))
+    sources = dict.fromkeys(s for e in EXTENSIONS.values() for s in toolchain.kernel_sources(e))
     with locked(build_dir), ThreadPoolExecutor(default_jobs()) as pool:
         objects = list(pool.map(lambda s: compile_kernel(s, toolchain, build_dir), sources))
         library = build_dir / f"kernels-{digest(objects)}.so"

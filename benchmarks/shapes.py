@@ -19,6 +19,16 @@ SCAN = (
 )
 SCAN_STATES = 16
 
+# batch x length x heads x head size, and whether causal
+ATTENTION = (
+    ((4, 4096, 16, 128), True),
+    ((2, 8192, 16, 128), True),
+    ((2, 8192, 16, 128), False),
+    ((4, 4096, 32, 64), True),
+)
+PACKED_ATTENTION = ((2, 8192, 16, 128), (2, 8192, 32, 64))
+DOCUMENT_LENGTHS = (256, 2048)
+
 # Every shape of a sweep has about the same number of elements.
 _ELEMENTS = 1 << 26
 _WIDTHS = (64, 128, 256, 512, 1000, 2048, 4097, 8192, 12800, 16384, 32768, 65536, 131072)

@@ -19,6 +19,8 @@ enum pk_status {
   PK_OK = 0,
   PK_NEEDS_WORKSPACE = -1,  // Nothing ran; pk_launch.workspace_bytes now holds the size needed.
   PK_UNSUPPORTED_DTYPE = -2,
+  PK_UNSUPPORTED_LAYOUT =
+      -3,  // A size, stride or alignment that the entry point's header excludes.
 };
 
 typedef struct pk_tensor {

@@ -142,7 +142,7 @@ class Call {
     const DataType dtype = tensor.dtype();
     require(dtype == DataType::FLOAT32 || dtype == DataType::FLOAT16 || dtype == DataType::BFLOAT16,
             name, " must be float32, float16 or bfloat16, got ", dtype);
-    if (dtype == DataType::BFLOAT16) require_bfloat16(name);
+    if (dtype == DataType::BFLOAT16) require_sm80(name, "bfloat16");
     return checked(name, tensor, shape);
   }
 
@@ -158,6 +158,19 @@ class Call {
     require(tensor.dtype() == DataType::INT32 || tensor.dtype() == DataType::INT64, name,
             " must be int32 or int64, got ", tensor.dtype());
     return checked(name, tensor, shape);
+  }
+
+  void require_sm80(const char* name, const char* feature) const {
+#ifdef PADDLE_WITH_CUDA
+    if (!on_gpu()) return;
+    const int device = place_.GetDeviceId();
+    int major = 0, minor = 0;
+    raise_on_failure(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
+    raise_on_failure(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device));
+    require(major >= 8 && PK_NEWEST_SM >= 80, name, " is ", feature,
+            ", which needs sm_80 or newer; this GPU is sm_", major, minor,
+            " and the kernels were built for sm_", PK_NEWEST_SM);
+#endif
   }
 
   Tensor empty(const Shape& shape, DataType dtype) const {
@@ -212,19 +225,6 @@ class Call {
               tensor.place().DebugString());
     }
     return view(tensor);
-  }
-
-  void require_bfloat16(const char* name) const {
-#ifdef PADDLE_WITH_CUDA
-    if (!on_gpu()) return;
-    const int device = place_.GetDeviceId();
-    int major = 0, minor = 0;
-    raise_on_failure(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
-    raise_on_failure(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device));
-    require(major >= 8 && PK_NEWEST_SM >= 80, name,
-            " is bfloat16, which needs sm_80 or newer; this GPU is sm_", major, minor,
-            " and the kernels were built for sm_", PK_NEWEST_SM);
-#endif
   }
 
   void raise_on_failure(int status) const {

@@ -140,18 +140,6 @@ struct alignas(lesser(sizeof(T) * kCount, 16)) Pack {
   }
 };
 
-// Whether packs of `count` elements along `axis` are dense and aligned. Absent tensors pass.
-inline bool can_pack(const pk_tensor& tensor, int axis, int count) {
-  if (!tensor.data) return true;
-  const int64_t bytes = dtype_bytes(tensor.dtype), alignment = lesser(bytes * count, 16);
-  bool packs = reinterpret_cast<uintptr_t>(tensor.data) % alignment == 0;
-  for (int other = 0; other < 4; ++other) {
-    const int64_t stride = tensor.stride[other];
-    packs &= other == axis ? stride == 1 : stride * bytes % alignment == 0;
-  }
-  return packs;
-}
-
 __device__ inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

@@ -75,6 +75,18 @@ inline bool is_channel_last(const pk_tensor& tensor, int64_t channels, int64_t l
   return channels > 1 && (length == 1 || tensor.stride[1] < tensor.stride[2]);
 }
 
+// Whether packs of `count` elements along `axis` are dense and aligned. Absent tensors pass.
+inline bool can_pack(const pk_tensor& tensor, int axis, int count) {
+  if (!tensor.data) return true;
+  const int64_t bytes = dtype_bytes(tensor.dtype), alignment = lesser(bytes * count, 16);
+  bool packs = reinterpret_cast<uintptr_t>(tensor.data) % alignment == 0;
+  for (int other = 0; other < 4; ++other) {
+    const int64_t stride = tensor.stride[other];
+    packs &= other == axis ? stride == 1 : stride * bytes % alignment == 0;
+  }
+  return packs;
+}
+
 // Hands out pieces of the caller's workspace. They may be used only if fits() then returns true.
 class Workspace {
  public:

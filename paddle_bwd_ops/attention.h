@@ -24,6 +24,13 @@ typedef struct pk_attention_params {
   //   4 bounds:             s0 <= i < s1 or s2 <= i < s3
   pk_tensor row_bounds;
   int64_t bound_heads, bound_count;
+
+  int64_t deterministic;  // On the GPU, adds dq in a fixed order. The CPU always does.
+  int64_t as_sm;          // 80 or 86 picks that GPU's kernel on a newer one, to test or time it.
 } pk_attention_params;
 
 PK_EXPORT int pk_attention_backward_cpu(const pk_attention_params* params, pk_launch* launch);
+
+// Needs sm_80, fp16 or bf16, and a head size that is a multiple of 8 up to 256. The eight tensors
+// with features share one dtype, and have dense features in rows that are aligned to 16 bytes.
+PK_EXPORT int pk_attention_backward_cuda(const pk_attention_params* params, pk_launch* launch);

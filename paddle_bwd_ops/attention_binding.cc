@@ -1,7 +1,14 @@
-// The three attention backward operators: our kernel on the CPU, Paddle's gradient on the GPU.
-#include "common/binding.h"
+// The three attention backward operators: registered for graphs, and as functions that see views.
+#include <cstdlib>
+
+#include "common/python.h"
 #include "paddle/phi/api/ext/op_meta_info.h"
 #include "paddle_bwd_ops/attention.h"
+#if __has_include("paddle/common/flags.h")
+#include "paddle/common/flags.h"
+#else
+#include "paddle/phi/core/flags.h"
+#endif
 
 // Paddle exports these but ships no header for them. Paddle 2.6 lacks the second.
 namespace paddle::experimental {
@@ -21,6 +28,11 @@ namespace {
 
 using In = const Tensor&;
 
+bool wants_determinism() {
+  return *static_cast<const bool*>(
+      phi::GetExportedFlagInfoMap().at("cudnn_deterministic").value_ptr);
+}
+
 class Attention {
  public:
   Attention(const char* op, In q, In k, In v, In out, In lse, In seed_offset, In dout,
@@ -35,6 +47,9 @@ class Attention {
         dout_(dout),
         dropout_(dropout) {
     const Shape queries = call_.shape("q", q, 4), keys = call_.shape("k", k, 4);
+    call_.shape("v", v);
+    call_.shape("out", out);
+    call_.shape("out_grad", dout);
     p_.batch = queries[0];
     p_.queries = queries[1];
     p_.heads = queries[2];
@@ -56,7 +71,7 @@ class Attention {
 
   Tensors with_additive_mask(const paddle::optional<Tensor>& mask) {
     if (mask) p_.mask = broadcast_mask(*mask);
-    if (!call_.on_gpu()) return on_cpu();
+    if (!needs_paddle()) return with_our_kernel();
     require_from_paddle(paddle::experimental::flash_attn_grad, "flash_attn_grad");
     Tensors d(3);
     paddle::experimental::flash_attn_grad(q_, k_, v_, out_, lse_, seed_offset_, mask, dout_,
@@ -71,18 +86,18 @@ class Attention {
                   p_.causal ? "1 or 2 columns when causal" : "2 or 4 columns when not causal",
                   ", got ", count);
     set_bounds("startend_row_indices", bounds, {p_.batch, shape[1], p_.keys, count});
-    return call_.on_gpu() ? flashmask_on_gpu(bounds) : on_cpu();
+    return needs_paddle() ? paddles_flashmask(bounds) : with_our_kernel();
   }
 
   Tensors with_start_rows(In starts) {
     const char* name = "attn_mask_start_row_indices";
     set_bounds(name, starts, {p_.batch, call_.shape(name, starts, 3)[1], p_.keys});
-    if (!call_.on_gpu()) return on_cpu();
+    if (!needs_paddle()) return with_our_kernel();
     namespace api = paddle::experimental;
     const Tensor column = api::reshape(starts, {p_.batch, p_.bound_heads, p_.keys, 1});
     // FlashMask has no one-column form without causal; a second bound of 0 masks nothing more.
-    return flashmask_on_gpu(p_.causal ? column
-                                      : api::concat({column, api::full_like(column, 0)}, 3));
+    return paddles_flashmask(p_.causal ? column
+                                       : api::concat({column, api::full_like(column, 0)}, 3));
   }
 
  private:
@@ -92,22 +107,24 @@ class Attention {
   }
 
   void require_from_paddle(bool present, const char* function) const {
-    call_.require(present, "on the GPU this needs Paddle's ", function,
-                  ", which the installed Paddle lacks; use Paddle 3, or CPU tensors");
+    call_.require(present, "dropout needs Paddle's ", function,
+                  ", which the installed Paddle lacks; use Paddle 3, or a dropout of 0");
+    call_.shape("seed_offset", seed_offset_);
   }
 
   // Leading axes beyond the last three together make up the batch.
-  pk_tensor broadcast_mask(In mask) const {
+  pk_tensor broadcast_mask(In mask) {
     const Shape shape = mask.shape();
     call_.require(shape.size() >= 4, "attn_mask must have at least 4 axes, got shape ", shape);
-    pk_tensor result = call_.floats("attn_mask", mask, shape);
+    const bool merges = shape.size() > 4;
+    pk_tensor result = call_.floats("attn_mask", merges ? keep(dense_copy(mask)) : mask, shape);
     Shape merged(shape.end() - 4, shape.end());
     for (size_t axis = 0; axis + 4 < shape.size(); ++axis) merged[0] *= shape[axis];
     const Shape full{p_.batch, p_.heads, p_.queries, p_.keys};
     for (int64_t axis = 3, stride = 1; axis >= 0; stride *= merged[axis--]) {
       call_.require(merged[axis] == 1 || merged[axis] == full[axis], "attn_mask must broadcast to ",
                     full, ", got ", shape);
-      result.stride[axis] = merged[axis] == 1 ? 0 : stride;
+      if (merges) result.stride[axis] = merged[axis] == 1 ? 0 : stride;
     }
     return result;
   }
@@ -119,7 +136,7 @@ class Attention {
     p_.row_bounds = call_.integers(name, bounds, shape);
   }
 
-  Tensors flashmask_on_gpu(In bounds) const {
+  Tensors paddles_flashmask(In bounds) const {
     require_from_paddle(paddle::experimental::flashmask_attention_grad, "flashmask_attention_grad");
     const Tensor narrow = bounds.dtype() == DataType::INT32 ? bounds : bounds.cast(DataType::INT32);
     Tensors d(3);
@@ -128,20 +145,55 @@ class Attention {
     return d;
   }
 
-  Tensors on_cpu() {
-    call_.require(dropout_ == 0, "dropout must be 0 on the CPU, which cannot replay the GPU's ",
-                  "random stream, got ", dropout_);
+  // Only Paddle can replay the random stream of its forward.
+  bool needs_paddle() const {
+    call_.require(dropout_ == 0 || call_.on_gpu(), "dropout must be 0 on the CPU, which cannot ",
+                  "replay the GPU's random stream, got ", dropout_);
+    return dropout_ > 0;
+  }
+
+  Tensor keep(const Tensor& copy) { return copies_.emplace_back(copy); }
+
+  // The tensor itself, unless it has another dtype than q or its rows are not dense and aligned.
+  pk_tensor readable_on_gpu(In tensor) {
+    if (tensor.dtype() != q_.dtype()) return view(keep(dense_copy(tensor).cast(q_.dtype())));
+    return view(can_pack(view(tensor), 3, 8) ? tensor : keep(dense_copy(tensor)));
+  }
+
+  void prepare_for_gpu() {
+    call_.require(q_.dtype() != DataType::FLOAT32,
+                  "q must be float16 or bfloat16 on the GPU, got float32");
+    call_.require(p_.head_size % 8 == 0 && p_.head_size <= 256,
+                  "the head size must be a multiple of 8 up to 256 on the GPU, got ", p_.head_size);
+    call_.require_sm80("this", "a tensor-core kernel");
+    p_.q = readable_on_gpu(q_);
+    p_.k = readable_on_gpu(k_);
+    p_.v = readable_on_gpu(v_);
+    p_.out = readable_on_gpu(out_);
+    p_.dout = readable_on_gpu(dout_);
+    p_.deterministic = wants_determinism();
+    if (const char* sm = std::getenv("PADDLE_KERNELS_ATTENTION_SM")) {
+      const std::string chosen = sm;
+      call_.require(chosen == "80" || chosen == "86",
+                    "PADDLE_KERNELS_ATTENTION_SM must be 80 or 86, got ", chosen);
+      p_.as_sm = std::stoi(chosen);
+    }
+  }
+
+  Tensors with_our_kernel() {
+    if (call_.on_gpu()) prepare_for_gpu();
     const Tensors d{call_.empty_like(q_), call_.empty_like(k_), call_.empty_like(v_)};
     p_.dq = view(d[0]);
     p_.dk = view(d[1]);
     p_.dv = view(d[2]);
-    call_.run<pk_attention_params>(pk_attention_backward_cpu, nullptr, p_);
+    call_.run(PK_KERNEL(pk_attention_backward), p_);
     return d;
   }
 
   const Call call_;
   const Tensor q_, k_, v_, out_, lse_, seed_offset_, dout_;
   const float dropout_;
+  Tensors copies_;
   pk_attention_params p_{};
 };
 
@@ -177,19 +229,21 @@ constexpr auto kDenseShapes = like_qkv<Shape, const Shape&, const paddle::option
 constexpr auto kDenseDtypes =
     like_qkv<DataType, const DataType&, const paddle::optional<DataType>&>;
 
+void register_dense(std::string name) {
+  paddle::OpMetaInfoBuilder(std::move(name), 0)
+      .Inputs({"q", "k", "v", "out", "softmax_lse", "seed_offset", paddle::Optional("attn_mask"),
+               "out_grad"})
+      .Outputs({"q_grad", "k_grad", "v_grad"})
+      .Attrs({"dropout: float", "causal: bool"})
+      .SetKernelFn(PD_KERNEL(dense))
+      .SetInferShapeFn(PD_INFER_SHAPE(*kDenseShapes))
+      .SetInferDtypeFn(PD_INFER_DTYPE(*kDenseDtypes));
+}
+
 }  // namespace
 }  // namespace pk::binding
 
 using namespace pk::binding;
-
-PD_BUILD_OP(flash_attn_bwd)
-    .Inputs({"q", "k", "v", "out", "softmax_lse", "seed_offset", paddle::Optional("attn_mask"),
-             "out_grad"})
-    .Outputs({"q_grad", "k_grad", "v_grad"})
-    .Attrs({"dropout: float", "causal: bool"})
-    .SetKernelFn(PD_KERNEL(dense))
-    .SetInferShapeFn(PD_INFER_SHAPE(*kDenseShapes))
-    .SetInferDtypeFn(PD_INFER_DTYPE(*kDenseDtypes));
 
 PD_BUILD_OP(flashmask_attn_bwd)
     .Inputs({"q", "k", "v", "startend_row_indices", "out", "softmax_lse", "seed_offset",
@@ -208,3 +262,16 @@ PD_BUILD_OP(flash_attn_with_sparse_mask_bwd)
     .SetKernelFn(PD_KERNEL(start_rows))
     .SetInferShapeFn(PD_INFER_SHAPE(*kShapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(*kDtypes));
+
+PYBIND11_MODULE(_native, module) {
+  translate_errors();
+  module.def("register_flash_attn_bwd", register_dense);
+  module.def("flash_attn_bwd", [](In q, In k, In v, In out, In lse, In seed_offset, In mask,
+                                  In dout, float dropout, bool causal) {
+    paddle::optional<Tensor> given;
+    if (mask.defined()) given = mask;
+    return dense(q, k, v, out, lse, seed_offset, given, dout, dropout, causal);
+  });
+  module.def("flashmask_attn_bwd", flashmask);
+  module.def("flash_attn_with_sparse_mask_bwd", start_rows);
+}

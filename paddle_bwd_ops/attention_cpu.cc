@@ -6,31 +6,10 @@
 
 #include "common/cpu.h"
 #include "common/functions.h"
-#include "paddle_bwd_ops/attention.h"
+#include "paddle_bwd_ops/attention_hidden.h"
 
 namespace pk::cpu {
 namespace {
-
-// The queries that do not see one key: two half-open ranges.
-struct MaskedRows {
-  int64_t begin[2] = {}, end[2] = {};
-
-  MaskedRows(const pk_attention_params& p, int64_t b, int64_t head, int64_t key) {
-    if (!p.row_bounds.data) return;
-    const auto bound = [&](int column) {
-      return read_integer(p.row_bounds, b, head / (p.heads / p.bound_heads), key, column);
-    };
-    const bool has_end = p.bound_count == 4 || (p.bound_count == 2 && p.causal);
-    begin[0] = bound(0);
-    end[0] = has_end ? bound(1) : p.queries;
-    if (p.bound_count == 4) begin[1] = bound(2);
-    if (p.bound_count > 1 && !p.causal) end[1] = bound(p.bound_count - 1);
-  }
-
-  bool contains(int64_t query) const {
-    return (begin[0] <= query && query < end[0]) || (begin[1] <= query && query < end[1]);
-  }
-};
 
 template <typename Term>
 float sum_over(int64_t count, const Term& term) {
@@ -71,11 +50,11 @@ void key_head_backward(const pk_attention_params& p, int64_t b, int64_t key_head
     load(line(p.lse, 2, p.queries, b, head), lse);
     std::fill_n(dq, per_queries, 0.f);
     for (int64_t j = 0; j < p.keys; ++j) {
-      const MaskedRows masked(p, b, head, j);
+      const auto hidden = attention::hidden_queries(p, b, head, j);
       for (int64_t i = p.causal ? j : 0; i < p.queries; ++i) {
         const float mask = read_or_zero(p.mask, b, head, i, j);
-        // A query that sees no key has an infinite lse, whose sign differs between forwards.
-        if (masked.contains(i) || mask == -INFINITY || std::isinf(lse[i])) continue;
+        if (hidden.contains(i) || mask == -INFINITY || std::abs(lse[i]) >= attention::kBlindLse)
+          continue;
         const float score = mask + scale * sum_over(size, [&](int64_t f) {
                                      return q[i * size + f] * k[j * size + f];
                                    });

@@ -1,12 +1,43 @@
 """PaddleNLP's paddle_bwd_ops: backward passes that can be called directly."""
 
+import sys
+from collections.abc import Mapping
+from functools import cache
+from importlib.util import find_spec
+
+import paddle
 from paddle import Tensor
 
 from paddle_kernels._registered import register, run_operator
 
-register(__file__)
+from . import _native  # type: ignore[attr-defined]
 
-_QKV_GRADIENTS = ("q_grad", "k_grad", "v_grad")
+# PaddleNLP's paddlenlp_ops registers a flash_attn_bwd too, and Paddle aborts at a second one.
+_REGISTERED_AS = {"flash_attn_bwd": "paddle_kernels_flash_attn_bwd"}
+
+
+@cache
+def register_former_name() -> None:
+    """Lets graphs that name the operator flash_attn_bwd load. Excludes importing paddlenlp_ops."""
+    _native.register_flash_attn_bwd("flash_attn_bwd")
+    register(__file__)
+
+
+_native.register_flash_attn_bwd(_REGISTERED_AS["flash_attn_bwd"])
+if "paddlenlp_ops" in sys.modules or find_spec("paddlenlp_ops"):
+    register(__file__)
+else:
+    register_former_name()
+
+
+@paddle.jit.not_to_static
+def _attention(
+    name: str, inputs: dict[str, Tensor], attributes: Mapping[str, object]
+) -> list[Tensor]:
+    if paddle.in_dynamic_mode():
+        return getattr(_native, name)(*inputs.values(), *attributes.values())
+    outputs = ("q_grad", "k_grad", "v_grad")
+    return run_operator(_REGISTERED_AS.get(name, name), inputs, attributes, outputs)
 
 
 def matmul_bwd(
@@ -42,7 +73,7 @@ def flash_attn_bwd(
         {"seed_offset": seed_offset, "attn_mask@OPTIONAL": attn_mask, "out_grad": out_grad}
     )
     attributes = {"dropout": float(dropout), "causal": causal}
-    return run_operator("flash_attn_bwd", inputs, attributes, _QKV_GRADIENTS)
+    return _attention("flash_attn_bwd", inputs, attributes)
 
 
 def flashmask_attn_bwd(
@@ -61,7 +92,7 @@ def flashmask_attn_bwd(
     inputs = {"q": q, "k": k, "v": v, "startend_row_indices": startend_row_indices}
     inputs.update(out=out, softmax_lse=softmax_lse, seed_offset=seed_offset, out_grad=out_grad)
     attributes = {"dropout": float(dropout), "causal": causal}
-    return run_operator("flashmask_attn_bwd", inputs, attributes, _QKV_GRADIENTS)
+    return _attention("flashmask_attn_bwd", inputs, attributes)
 
 
 def flash_attn_with_sparse_mask_bwd(
@@ -82,4 +113,4 @@ def flash_attn_with_sparse_mask_bwd(
     inputs.update(out=out, softmax_lse=softmax_lse, seed_offset=seed_offset, out_grad=out_grad)
     attributes = {"dropout": float(dropout), "causal": causal}
     attributes.update(attn_mask_start_row=attn_mask_start_row)
-    return run_operator("flash_attn_with_sparse_mask_bwd", inputs, attributes, _QKV_GRADIENTS)
+    return _attention("flash_attn_with_sparse_mask_bwd", inputs, attributes)

@@ -17,6 +17,7 @@ _MODULES = {
     "selective_scan_fn": "scan",
     "selective_state_update": "scan",
     "mamba_inner_fn": "mamba",
+    "enable_ring_attention": "ring_attention",
     "rms_norm_ref": "reference",
     "layer_norm_ref": "reference",
     "causal_conv1d_ref": "reference",

@@ -59,7 +59,7 @@ Tiled tiled(const pk_scan_params& p, const pk_tensor& tensor, const pk_tensor& m
   const int64_t step_stride = p.reverse ? -tensor.stride[2] : tensor.stride[2];
   const int64_t row_bytes = sizeof(T) * (channel_last ? step_stride : tensor.stride[1]);
   const bool aligned_groups = p.groups == 1 || p.channels / p.groups % kVector == 0;
-  const bool vectors = cuda::can_pack(tensor, channel_last ? 1 : 2, kVector) &&
+  const bool vectors = can_pack(tensor, channel_last ? 1 : 2, kVector) &&
                        (channel_last ? aligned_groups : !p.reverse) &&
                        std::abs(row_bytes) < INT_MAX / kTileSteps;
   return {address<T>(tensor, 0, 0, p.reverse ? p.length - 1 : 0),

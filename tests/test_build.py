@@ -1,5 +1,6 @@
 """setup_ops.py, run as users run it, on a copy of the checkout."""
 
+import importlib
 import os
 import re
 import shutil
@@ -14,10 +15,11 @@ import pytest
 from paddle_kernels._extensions import require
 from paddle_kernels.builder.build import find_target
 from paddle_kernels.builder.cache import with_headers
+from paddle_kernels.builder.cutlass import CUTLASS_VERSION, cutlass_flags
 from paddle_kernels.builder.extensions import EXTENSIONS, PYTHON_PACKAGES, SOURCE_ROOT
 from paddle_kernels.builder.install import install
 from paddle_kernels.builder.process import BuildError
-from paddle_kernels.builder.toolchain import Cuda, choose_architectures, find_cuda
+from paddle_kernels.builder.toolchain import Cuda, Toolchain, choose_architectures, find_cuda
 
 USE_FAST_LN = """
 import fast_ln, paddle
@@ -204,6 +206,40 @@ def test_no_nvcc(tmp_path, monkeypatch):
 
 def test_newest_architecture_is_also_embedded_as_ptx(tmp_path):
     assert "-gencode=arch=compute_90,code=compute_90" in Cuda(tmp_path, "", (80, 90)).command()
+
+
+@pytest.mark.parametrize(
+    "version, architectures, built",
+    [
+        ("release 12.6", (80, 90), True),
+        ("release 12.6", (80,), False),
+        ("release 11.8", (90,), False),
+    ],
+)
+def test_hopper_kernel_is_built_only_where_it_can_be(tmp_path, version, architectures, built):
+    toolchain = Toolchain(("c++",), "", Cuda(tmp_path, version, architectures))
+    commands = map(toolchain.command, toolchain.kernel_sources(EXTENSIONS["paddle_bwd_ops"]))
+    assert sum("-gencode=arch=compute_90a,code=sm_90a" in command for command in commands) == built
+
+
+def test_cutlass_without_a_network(tmp_path, monkeypatch):
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
+    monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    source = [SOURCE_ROOT / "paddle_bwd_ops/attention_sm80.cu"]
+    assert cutlass_flags([SOURCE_ROOT / "common/cpu.cc"], tmp_path) == []
+    with pytest.raises(
+        BuildError, match="Install them first: pip install --no-deps nvidia-cutlass"
+    ):
+        cutlass_flags(source, tmp_path)
+    assert not any((tmp_path / "cutlass").iterdir())
+
+    installed = tmp_path / f"nvidia_cutlass-{CUTLASS_VERSION}.dist-info"
+    installed.mkdir()
+    (installed / "METADATA").write_text(f"Name: nvidia-cutlass\nVersion: {CUTLASS_VERSION}\n")
+    importlib.invalidate_caches()
+    assert cutlass_flags(source, tmp_path) == [f"-I{tmp_path}/cutlass_library/source/include"]
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """Faults that any operator could have, tried on each of them."""
 
+import re
 from dataclasses import replace
 from itertools import combinations
 
@@ -257,5 +258,5 @@ def test_models_names_are_ours():
     modules = (causal_conv1d_interface, selective_scan_interface, selective_state_update)
     exported = {name: getattr(module, name) for module in modules for name in module.__all__}
     assert exported == {
-        name: getattr(pk, name) for name in pk.__all__ if "norm" not in name.lower()
+        name: getattr(pk, name) for name in pk.__all__ if re.search("conv|selective|mamba", name)
     }

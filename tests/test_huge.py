@@ -7,6 +7,7 @@ import pytest
 import selective_scan_cuda_pd as scan
 
 import fused_ln
+import paddle_bwd_ops
 from tests import cases
 from tests.support import LAYOUTS, Input, assert_close, assert_equal, tensors
 
@@ -66,3 +67,17 @@ def test_scan(device, rng, layout):
     # A single row is cut into segments, which rounds differently.
     for pair in zip(*map(run, huge_and_tail(rng, SEQUENCES, layout)), strict=True):
         assert_close(*pair)
+
+
+@pytest.mark.parametrize("sm", [None, "80"])
+def test_attention(gpu, rng, monkeypatch, sm):
+    if sm:
+        monkeypatch.setenv("PADDLE_KERNELS_ATTENTION_SM", sm)
+
+    def run(x):
+        lse = Input(np.full((x.shape[0], 256, 128), 12.0)).tensor()
+        gradients = paddle_bwd_ops.flash_attn_bwd(x, x, x, x, lse, None, None, x, 0.0, True)
+        return list(map(tail, gradients))
+
+    for pair in zip(*map(run, huge_and_tail(rng, (1025, 128, 256, 128))), strict=True):
+        assert_equal(*pair)

@@ -51,16 +51,16 @@ def build(
     extensions: Sequence[Extension], target: Target, build_dir: Path, jobs: int
 ) -> dict[Extension, Path]:
     """Returns each extension's shared library."""
-    cuda = target.toolchain.cuda is not None
+    sources_of = target.toolchain.kernel_sources
     started = time.monotonic()
     pool = ThreadPoolExecutor(jobs)
     try:
-        sources = dict.fromkeys(s for e in extensions for s in e.kernel_sources(cuda))
+        sources = dict.fromkeys(s for e in extensions for s in sources_of(e))
         objects = {s: pool.submit(compile_kernel, s, target.toolchain, build_dir) for s in sources}
 
         # Queued after every kernel, so waiting for one cannot hold up the pool.
         def link(extension: Extension) -> tuple[Path, bool]:
-            kernels = [objects[source].result() for source in extension.kernel_sources(cuda)]
+            kernels = [objects[source].result() for source in sources_of(extension)]
             return _build_binding(extension, kernels, target, build_dir)
 
         links = {pool.submit(link, extension): extension for extension in extensions}

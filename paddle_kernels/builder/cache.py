@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from .cutlass import cutlass_flags
 from .extensions import SOURCE_ROOT
 from .process import run
 from .toolchain import Toolchain
@@ -40,13 +41,14 @@ def refresh(product: Path, inputs: Iterable[Path], make: Callable[[], object]) -
 
 
 def compile_kernel(source: Path, toolchain: Toolchain, build_dir: Path) -> Path:
-    command = toolchain.command(source)
+    inputs = with_headers([source])
+    command = [*toolchain.command(source), *cutlass_flags(inputs, build_dir)]
     settings = digest([source, command, toolchain.version(source)])
     product = build_dir / "kernels" / f"{source.stem}-{settings}.o"
     purpose = f"compiling {source.relative_to(SOURCE_ROOT)}"
     refresh(
         product,
-        with_headers([source]),
+        inputs,
         lambda: run([*command, "-c", source, "-o", product], purpose),
     )
     return product

@@ -74,7 +74,13 @@ EXTENSIONS = {
             "paddle_bwd_ops",
             "paddle_bwd_ops",
             ("paddle_bwd_ops/attention_binding.cc", "paddle_bwd_ops/linear_binding.cc"),
-            ("paddle_bwd_ops/attention_cpu.cc",),
+            (
+                "paddle_bwd_ops/attention_sm80.cu",
+                "paddle_bwd_ops/attention_sm90a.cu",
+                "paddle_bwd_ops/attention_plan.cu",
+                "paddle_bwd_ops/attention_cuda.cu",
+                "paddle_bwd_ops/attention_cpu.cc",
+            ),
         ),
     )
 }

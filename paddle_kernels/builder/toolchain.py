@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from .extensions import SOURCE_ROOT
+from .extensions import SOURCE_ROOT, Extension
 from .process import BuildError, run
 
 DEFAULT_ARCHITECTURES = (75, 80, 90)
@@ -35,16 +35,30 @@ class Cuda:
     def defines(self) -> list[str]:
         return [f"-DPK_NEWEST_SM={self.architectures[-1]}"]
 
-    def command(self) -> list[str]:
+    @property
+    def has_wgmma(self) -> bool:
+        """Whether the sources named *_sm90a.cu are built, which takes CUDA 12."""
+        return 90 in self.architectures and "release 11." not in self.version
+
+    def command(self, sm90a: bool = False) -> list[str]:
         newest = self.architectures[-1]
+        codes = [f"compute_{sm},code=sm_{sm}" for sm in self.architectures]
+        codes.append(f"compute_{newest},code=compute_{newest}")  # PTX, for newer GPUs.
         return [
             self.nvcc,
             *("-std=c++17", "-O3", "--extended-lambda", "--expt-relaxed-constexpr"),
             "-Xcompiler=-fPIC,-fvisibility=hidden",
-            *(f"-gencode=arch=compute_{sm},code=sm_{sm}" for sm in self.architectures),
-            f"-gencode=arch=compute_{newest},code=compute_{newest}",  # PTX, for newer GPUs.
+            *(
+                f"-gencode=arch={code}"
+                for code in (["compute_90a,code=sm_90a"] if sm90a else codes)
+            ),
+            f"-DPK_WGMMA={self.has_wgmma:d}",
             *self.defines,
         ]
+
+
+def _is_sm90a(source: Path) -> bool:
+    return source.name.endswith("_sm90a.cu")
 
 
 @dataclass(frozen=True)
@@ -53,10 +67,14 @@ class Toolchain:
     cxx_version: str
     cuda: Cuda | None
 
+    def kernel_sources(self, extension: Extension) -> list[Path]:
+        sources = extension.kernel_sources(self.cuda is not None)
+        return [s for s in sources if not _is_sm90a(s) or (self.cuda and self.cuda.has_wgmma)]
+
     def command(self, source: Path) -> list[str]:
         """Compiles a kernel source, given `-c SOURCE -o OBJECT` after it."""
         if self.cuda and source.suffix == ".cu":
-            return [*self.cuda.command(), f"-I{SOURCE_ROOT}"]
+            return [*self.cuda.command(_is_sm90a(source)), f"-I{SOURCE_ROOT}"]
         return [
             *self.cxx,
             *("-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-pthread", "-fopenmp-simd"),

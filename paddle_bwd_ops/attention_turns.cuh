@@ -1,0 +1,34 @@
+// The deterministic mode: blocks of keys add to a tile's dq in ascending order. Jobs are taken in
+// that order too, so a job waits only for ones that have started.
+#pragma once
+
+#include "paddle_bwd_ops/attention_problem.cuh"
+
+namespace pk::attention {
+
+// 1 + the nearest earlier block that visits the tile, or 0. The whole warp must call.
+__device__ inline int turn_of(const Problem& p, int plan, int block, int tile) {
+  for (; block > 0; block -= kWarp) {
+    const int earlier = block - 1 - threadIdx.x % kWarp;
+    const bool visits = earlier >= 0 && !Ranges(p.block_plan(plan, earlier).skipped).contains(tile);
+    if (const unsigned found = __ballot_sync(kAllLanes, visits)) return block + 1 - __ffs(found);
+  }
+  return 0;
+}
+
+__device__ inline int* turn_counter(const Problem& p, int head_index, int tile, int adder) {
+  return p.turns + (int64_t{head_index} * p.tiles + tile) * kMostAdders + adder;
+}
+
+__device__ inline void wait_for_turn(const int* counter, int turn) {
+  int now;
+  do {
+    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(now) : "l"(counter) : "memory");
+  } while (now != turn);
+}
+
+__device__ inline void pass_turn(int* counter, int block) {
+  asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(counter), "r"(block + 1) : "memory");
+}
+
+}  // namespace pk::attention
