@@ -12,7 +12,7 @@
 #define PK_EXPORT
 #endif
 
-enum pk_dtype { PK_FLOAT32, PK_FLOAT16, PK_BFLOAT16, PK_COMPLEX64, PK_INT32, PK_INT64 };
+enum pk_dtype { PK_FLOAT32, PK_FLOAT16, PK_BFLOAT16, PK_COMPLEX64, PK_INT32, PK_INT64, PK_UINT8 };
 
 // A positive status is a cudaError_t.
 enum pk_status {

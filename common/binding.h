@@ -64,6 +64,9 @@ inline int64_t dtype_code(DataType dtype) {
       return PK_INT32;
     case DataType::INT64:
       return PK_INT64;
+    case DataType::BOOL:
+    case DataType::UINT8:
+      return PK_UINT8;
     default:
       return -1;
   }
@@ -87,6 +90,11 @@ inline pk_tensor with_unit_axis(pk_tensor tensor, int axis) {
   for (int later = 3; later > axis; --later) tensor.stride[later] = tensor.stride[later - 1];
   tensor.stride[axis] = 0;
   return tensor;
+}
+
+// An undefined tensor if there is none.
+inline Tensor or_absent(const paddle::optional<Tensor>& tensor) {
+  return tensor ? *tensor : Tensor();
 }
 
 // Paddle's operators copy a view before they read it.
@@ -151,6 +159,15 @@ class Call {
     if (!tensor.defined()) return {};
     require(tensor.dtype() == dtype, name, " must be ", dtype, ", got ", tensor.dtype());
     return checked(name, tensor, shape);
+  }
+
+  pk_tensor floats_or_bytes(const char* name, const Tensor& tensor, const Shape& shape) const {
+    if (!tensor.defined()) return {};
+    const int64_t dtype = dtype_code(tensor.dtype());
+    if (dtype == PK_UINT8) return checked(name, tensor, shape);
+    require(dtype >= 0 && dtype <= PK_BFLOAT16, name,
+            " must be bool, uint8, float32, float16 or bfloat16, got ", tensor.dtype());
+    return floats(name, tensor, shape);
   }
 
   pk_tensor integers(const char* name, const Tensor& tensor, const Shape& shape) const {

@@ -78,7 +78,8 @@ inline bool is_channel_last(const pk_tensor& tensor, int64_t channels, int64_t l
 // Whether packs of `count` elements along `axis` are dense and aligned. Absent tensors pass.
 inline bool can_pack(const pk_tensor& tensor, int axis, int count) {
   if (!tensor.data) return true;
-  const int64_t bytes = dtype_bytes(tensor.dtype), alignment = lesser(bytes * count, 16);
+  const int64_t bytes = tensor.dtype == PK_UINT8 ? 1 : dtype_bytes(tensor.dtype);
+  const int64_t alignment = lesser(bytes * count, 16);
   bool packs = reinterpret_cast<uintptr_t>(tensor.data) % alignment == 0;
   for (int other = 0; other < 4; ++other) {
     const int64_t stride = tensor.stride[other];

@@ -20,3 +20,6 @@ def enable_ring_attention() -> None:
     if _NAME not in sys.modules and find_spec(_NAME) is None:
         sys.modules[_NAME] = module_from_spec(ModuleSpec(_NAME, None))
     vars(import_module(_NAME))["flash_attn_bwd"] = backward
+    # PaddleNLP 3.0.0b1 imports it sooner, with this module.
+    if ring := sys.modules.get("paddlenlp.transformers.ring_flash_attention"):
+        vars(ring)["flash_attn_bwd"] = backward
