@@ -67,7 +67,8 @@ struct Shared {
   Tile<kQueries, kFeatures> q[kStages], dout[kStages];
   Tile<kKeys, kQueries> ds[2];
   float4 dq[kGroups][kSlab * kSlab / 4];
-  Offsets offsets[kStages][kQueries];
+  // wgmma reads the first half twice, but compute-sanitizer takes it to read on.
+  Offsets offsets[kStages][2 * kQueries];
   Visit visits[kVisitRing];
   Channel<1> keys, dq_parts[kGroups];
   Channel<kStages> queries;
@@ -108,15 +109,16 @@ __device__ void load_keys(const Problem& p, const TensorMaps& maps, Shared<kSlab
 template <int kSlabs>
 __device__ void load_queries(const Problem& p, const TensorMaps& maps, Shared<kSlabs>& s,
                              const Visit& visit, unsigned step) {
+  constexpr int kOffsetBytes = Shared<kSlabs>::kQueries * sizeof(Offsets);
   if (lane() == 0) {
     const int stage = step % kStages, query = visit.tile * s.kQueries;
     s.queries.wait_until_empty(step);
     s.visits[step % kVisitRing] = visit;
-    uint64_t* barrier = s.queries.expect(step, 2 * sizeof(s.q[0]) + sizeof(s.offsets[0]));
+    uint64_t* barrier = s.queries.expect(step, 2 * sizeof(s.q[0]) + kOffsetBytes);
     load_tile(s.q[stage], maps.q, barrier, visit.batch, visit.head, query);
     load_tile(s.dout[stage], maps.dout, barrier, visit.batch, visit.head, query);
     cute::SM90_BULK_COPY_G2S::copy(p.offsets_of(p.head_index(visit.batch, visit.head), query),
-                                   barrier, s.offsets[stage], sizeof(s.offsets[0]));
+                                   barrier, s.offsets[stage], kOffsetBytes);
   }
   __syncwarp();
 }
