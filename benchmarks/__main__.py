@@ -22,6 +22,8 @@ FAMILIES = {
     "attention-mma": "attention.mma_rows",
     "attention-masked": "attention.masked_rows",
     "attention-variants": "attention.variant_rows",
+    "softmax": "softmax.rows",
+    "rope": "rope.rows",
 }
 
 

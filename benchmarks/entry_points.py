@@ -18,8 +18,18 @@ _HEADERS = (
     "causal_conv1d/conv.h",
     "selective_scan/scan.h",
     "paddle_bwd_ops/attention.h",
+    "fused_softmax/softmax.h",
+    "fused_rope/rope.h",
 )
-_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.complex64, torch.int32, torch.int64)
+_DTYPES = (
+    torch.float32,
+    torch.float16,
+    torch.bfloat16,
+    torch.complex64,
+    torch.int32,
+    torch.int64,
+    torch.bool,
+)
 _NEEDS_WORKSPACE = -1
 
 

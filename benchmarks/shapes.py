@@ -29,6 +29,11 @@ ATTENTION = (
 PACKED_ATTENTION = ((2, 8192, 16, 128), (2, 8192, 32, 64))
 DOCUMENT_LENGTHS = (256, 2048)
 
+# batch x heads x queries x keys
+SOFTMAX = tuple((8, 16, length, length) for length in (512, 2048, 4096))
+# length x batch x heads x head size
+ROPE = ((4096, 4, 32, 128), (2048, 8, 32, 64))
+
 # Every shape of a sweep has about the same number of elements.
 _ELEMENTS = 1 << 26
 _WIDTHS = (64, 128, 256, 512, 1000, 2048, 4097, 8192, 12800, 16384, 32768, 65536, 131072)

@@ -46,6 +46,21 @@ void for_each(int64_t count, int64_t operations_each, const Body& body) {
   });
 }
 
+// Adds in blocks, so that rounding does not grow with the count.
+template <typename Term>
+double sum_of(int64_t count, const Term& term) {
+  constexpr int64_t kBlock = 1024;
+  double total = 0;
+  for (int64_t start = 0; start < count; start += kBlock) {
+    const int64_t end = lesser(count, start + kBlock);
+    float sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (int64_t i = start; i < end; ++i) sum += term(i);
+    total += sum;
+  }
+  return total;
+}
+
 // Calls store(column, sum) with the sum of each column of a dense matrix.
 template <typename Store>
 void sum_columns(const float* matrix, int64_t rows, int64_t columns, const Store& store) {

@@ -9,23 +9,26 @@ namespace pk::cuda {
 
 template <typename T, int kCount>
 struct alignas(lesser(sizeof(T) * kCount, 16)) Pack {
-  static constexpr bool kPaired = sizeof(T) == 2 && kCount > 1;
-  using Word = std::conditional_t<kPaired, uint32_t, T>;
-  Word words[kPaired ? kCount / 2 : kCount];
+  static constexpr int kPerWord = kCount > 1 ? 4 / sizeof(T) : 1;
+  static constexpr bool kPaired = kPerWord == 2;
+  using Word = std::conditional_t<kPerWord == 1, T, uint32_t>;
+  Word words[kCount / kPerWord];
 
   __device__ static Pack load(const T* from) { return *reinterpret_cast<const Pack*>(from); }
 
-  // Loads element i from from[i] where wanted(i), and zero elsewhere.
+  // Loads element i from from[i * step] where wanted(i), and zero elsewhere.
   template <typename Wanted>
-  __device__ static Pack gather(const T* from, Wanted wanted) {
+  __device__ static Pack gather(const T* from, Wanted wanted, int64_t step = 1) {
     Pack pack{};
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       if constexpr (kPaired) {
-        const uint32_t bits = wanted(i) ? from[i].bits : 0;
+        const uint32_t bits = wanted(i) ? from[i * step].bits : 0;
         pack.words[i / 2] |= bits << (i % 2 * 16);
+      } else if constexpr (kPerWord == 4) {
+        pack.words[i / 4] |= uint32_t{wanted(i) ? from[i * step] : T{}} << (i % 4 * 8);
       } else {
-        if (wanted(i)) pack.words[i] = from[i];
+        if (wanted(i)) pack.words[i] = from[i * step];
       }
     }
     return pack;
@@ -63,6 +66,8 @@ struct alignas(lesser(sizeof(T) * kCount, 16)) Pack {
   __device__ T element(int i) const {
     if constexpr (kPaired) {
       return {static_cast<uint16_t>(words[i / 2] >> (i % 2 * 16))};
+    } else if constexpr (kPerWord == 4) {
+      return words[i / 4] >> (i % 4 * 8);
     } else {
       return words[i];
     }

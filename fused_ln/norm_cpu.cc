@@ -13,19 +13,9 @@ namespace {
 
 using norm::Problem;
 
-// Adds in blocks, so that rounding does not grow with the width.
 template <typename Term>
 float mean_of(int64_t count, const Term& term) {
-  constexpr int64_t kBlock = 1024;
-  double total = 0;
-  for (int64_t start = 0; start < count; start += kBlock) {
-    const int64_t end = lesser(count, start + kBlock);
-    float sum = 0;
-#pragma omp simd reduction(+ : sum)
-    for (int64_t i = start; i < end; ++i) sum += term(i);
-    total += sum;
-  }
-  return total / std::max<int64_t>(count, 1);
+  return sum_of(count, term) / std::max<int64_t>(count, 1);
 }
 
 // The split depends on the shape alone, so the thread count cannot change a gradient.

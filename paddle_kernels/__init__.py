@@ -1,4 +1,4 @@
-"""Fast norm, causal convolution and selective scan operators for Paddle, on GPU and CPU."""
+"""Fast norm, convolution, scan and attention operators for Paddle, on GPU and CPU."""
 
 from importlib import import_module
 from typing import Any
@@ -17,6 +17,10 @@ _MODULES = {
     "selective_scan_fn": "scan",
     "selective_state_update": "scan",
     "mamba_inner_fn": "mamba",
+    "scaled_masked_softmax": "softmax",
+    "scaled_causal_softmax": "softmax",
+    "rotary_embedding": "rope",
+    "rotary_embedding_cached": "rope",
     "enable_ring_attention": "ring_attention",
     "rms_norm_ref": "reference",
     "layer_norm_ref": "reference",
@@ -25,6 +29,10 @@ _MODULES = {
     "selective_scan_ref": "reference",
     "selective_state_update_ref": "reference",
     "mamba_inner_ref": "reference",
+    "scaled_masked_softmax_ref": "attention_reference",
+    "scaled_causal_softmax_ref": "attention_reference",
+    "rotary_embedding_ref": "attention_reference",
+    "rotary_embedding_cached_ref": "attention_reference",
 }
 __all__ = list(_MODULES)
 

@@ -1,6 +1,6 @@
 """Calls operators that are registered with Paddle, in eager mode and in both kinds of graph."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import paddle
@@ -54,14 +54,19 @@ def run_operator(
     inputs: Mapping[str, Tensor | None],
     attributes: Mapping[str, object],
     outputs: Sequence[str],
+    differentiable: Collection[str] | None = None,
 ) -> list[Tensor]:
-    """Inputs and attributes must be in their registered order."""
+    """Inputs and attributes must be in their registered order.
+
+    `differentiable` names the inputs that have a gradient, if not all do.
+    """
     if paddle.framework.in_dynamic_or_pir_mode():
         return _run_now(name, *inputs.values(), *attributes.values())
     helper = LayerHelper(name)
     results = {output: helper.create_variable(dtype="float32") for output in outputs}
     given = {key: tensor for key, tensor in inputs.items() if tensor is not None}
-    if not all(tensor.stop_gradient for tensor in given.values()):
-        given = {key: _with_gradient(tensor) for key, tensor in given.items()}
+    names = differentiable or list(given)
+    if not all(given[key].stop_gradient for key in names):
+        given |= {key: _with_gradient(given[key]) for key in names}
     helper.append_op(type=name, inputs=given, outputs=results, attrs=attributes)
     return list(results.values())

@@ -76,7 +76,7 @@ class Input:
         return self._leaf(paddle.to_tensor(np.ascontiguousarray(self.values)))
 
     def _leaf(self, tensor):
-        tensor.stop_gradient = self.frozen or self.values.dtype.kind == "i"
+        tensor.stop_gradient = self.frozen or self.values.dtype.kind in "iub"
         return tensor
 
 

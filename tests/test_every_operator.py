@@ -12,6 +12,7 @@ from paddle.distributed.fleet.utils import recompute
 import paddle_kernels as pk
 from tests import cases
 from tests.support import (
+    Input,
     as_list,
     assert_equal,
     check,
@@ -39,6 +40,20 @@ def fused_norm_case(rng, shape, _):
     return cases.norm(rng, shape) | cases.fusions(rng, shape, residual="float32", gate="before")
 
 
+def softmax_case(rng, shape, layout):
+    x = Input(rng.standard_normal(shape), layout=layout)
+    return {"x": x, "mask": Input(rng.standard_normal(shape[2]), frozen=True), "scale": 0.7}
+
+
+def rope_case(rng, shape, _):
+    q, k = (Input(rng.standard_normal((*shape, 8))) for _ in range(2))
+    return {"x": q, "k": k, "freqs": Input(rng.uniform(-9, 9, (shape[0], 4)), frozen=True)}
+
+
+def rotate_pair(function):
+    return lambda x, k, freqs: function((x, k), freqs)
+
+
 # name: (function, reference, arguments for a shape and layout, optional tensors)
 OPERATORS = {
     "rms_norm": (
@@ -63,6 +78,8 @@ OPERATORS = {
         *(pk.mamba_inner_fn, pk.mamba_inner_ref, lambda r, s, x: cases.mamba(r, s, layout=x)),
         ["conv1d_bias", "out_proj_bias", "D", "delta_bias"],
     ),
+    "softmax": (pk.scaled_masked_softmax, pk.scaled_masked_softmax_ref, softmax_case, []),
+    "rope": (rotate_pair(pk.rotary_embedding), rotate_pair(pk.rotary_embedding_ref), rope_case, []),
 }
 KERNELS = [name for name in OPERATORS if name != "mamba"]
 EACH_OPERATOR = pytest.mark.parametrize("name", OPERATORS)
@@ -106,7 +123,7 @@ def test_every_subset_of_frozen_inputs(device, rng, name):
             assert_equal(gradient, expected[key], key)
 
 
-@pytest.mark.parametrize("name", ["fused_norm", "conv", "scan"])
+@pytest.mark.parametrize("name", ["fused_norm", "conv", "scan", "rope"])
 def test_only_the_second_output_is_used(device, rng, name):
     def state_of(function):
         return lambda **arguments: function(**arguments)[1]
@@ -115,6 +132,8 @@ def test_only_the_second_output_is_used(device, rng, name):
     inputs = make(rng, (2, 8, 2), "last")
     for unused in {"weight", "bias", "C", "D", "z", "gate"} & set(inputs):
         inputs[unused].frozen = True
+    if name == "rope":
+        inputs["x"].frozen = True
     check(state_of(function), state_of(reference), inputs, rng)
 
 
@@ -178,7 +197,10 @@ def test_gradient_shared_with_a_residual_branch(device, rng, name):
         )
 
     function, reference, make, _ = OPERATORS[name]
-    check(with_residual(function), with_residual(reference), make(rng, (2, 8, 40), "first"), rng)
+    inputs = make(rng, (2, 8, 40), "first")
+    if name == "rope":
+        inputs["k"].frozen = True
+    check(with_residual(function), with_residual(reference), inputs, rng)
 
 
 @pytest.mark.parametrize("name", KERNELS)
@@ -188,7 +210,7 @@ def test_empty_inputs(device, rng, name, shape):
     inputs = make(rng, shape, "first")
     arguments = tensors(inputs)
     out, *states = as_list(function(**arguments))
-    assert out.shape == list(shape)
+    assert out.shape[:3] == list(shape)
     if name in ("conv", "scan") and shape[2] == 0:
         assert_equal(states[0], arguments.get("initial_state", arguments.get("initial_states")))
     out.backward(random_like(out, rng).tensor())
@@ -202,7 +224,7 @@ def test_nan_is_passed_on(device, rng, name):
     function, inputs, _ = prepare(name, rng)
     inputs["delta" if name == "scan" else "x"].values[1, 2, 3] = np.nan
     out = to_numpy(as_list(function(**tensors(inputs)))[0])
-    assert np.isnan(out[1, 2, 3]) and np.isfinite(out[0]).all()
+    assert np.isnan(out[1, 2, 3]).all() and np.isfinite(out[0]).all()
 
 
 @pytest.mark.parametrize("name", KERNELS)
@@ -228,8 +250,9 @@ def test_cuda_graph_replays_on_new_data(gpu, rng, name):
         graph.capture_begin()
         outputs = as_list(function(**arguments))
         graph.capture_end()
-        for key, tensor in trainable(arguments).items():
-            paddle.assign(fresh[key], tensor)
+        for key, tensor in arguments.items():
+            if isinstance(tensor, paddle.Tensor):
+                paddle.assign(fresh[key], tensor)
         graph.replay()
         paddle.device.synchronize()
         for pair in zip(outputs, as_list(function(**fresh)), strict=True):

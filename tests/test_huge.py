@@ -7,7 +7,9 @@ import pytest
 import selective_scan_cuda_pd as scan
 
 import fused_ln
+import fused_softmax
 import paddle_bwd_ops
+import paddle_kernels as pk
 from tests import cases
 from tests.support import LAYOUTS, Input, assert_close, assert_equal, tensors
 
@@ -81,3 +83,19 @@ def test_attention(gpu, rng, monkeypatch, sm):
 
     for pair in zip(*map(run, huge_and_tail(rng, (1025, 128, 256, 128))), strict=True):
         assert_equal(*pair)
+
+
+def test_softmax(device, rng):
+    def run(x):
+        y = fused_softmax.forward(x, None, 0.5, True)
+        return tail(y), tail(fused_softmax.backward(x, y, 0.5, True))
+
+    for pair in zip(*map(run, huge_and_tail(rng, SEQUENCES)), strict=True):
+        assert_equal(*pair)
+
+
+def test_rope(device, rng):
+    freqs = Input(rng.uniform(-4, 4, (1024, 128))).tensor()
+    with paddle.no_grad():
+        both = huge_and_tail(rng, (1025, 1024, 32, 128))
+        assert_equal(*(tail(pk.rotary_embedding(t, freqs, layout="bshd")) for t in both))

@@ -131,6 +131,41 @@ def test_inferred_shapes_and_dtypes(cpu):
     assert halves == [True, False, False, True, False]
 
 
+class Scores(paddle.nn.Layer):
+    def forward(self, x, bias, angles):
+        ids = paddle.zeros([1, paddle.shape(x)[1]], "int64") + 2
+        q, k = pk.rotary_embedding((x, x[:, :, :1] * 2), angles, layout="bshd")
+        q = pk.rotary_embedding_cached(
+            q, angles.cos(), angles.sin(), layout="bshd", interleaved=True, position_ids=ids
+        )
+        _, k = pk.rotary_embedding((angles.mean() + x.detach(), k), angles, layout="bshd")
+        scores = q * k
+        return (
+            pk.scaled_causal_softmax(scores, 0.5)
+            + pk.scaled_masked_softmax(scores, angles[0, :1] + bias.detach(), 2)
+            + pk.scaled_masked_softmax(scores, bias > 0.5)
+            + pk.scaled_masked_softmax(scores, bias, 0.3)
+        )
+
+
+def test_softmax_and_rope(cpu, rng, tmp_path):
+    specs = [InputSpec([None, None, 3, 8]), InputSpec([8]), InputSpec([9, 4], stop_gradient=True)]
+    graph = paddle.jit.to_static(Scores(), input_spec=specs, full_graph=True)
+    for shape in [(2, 5, 3, 8), (1, 9, 3, 8)]:
+        values, results = [Input(rng.standard_normal(s)) for s in (shape, 8, (9, 4), shape)], []
+        values[2].frozen = True
+        for model in (Scores(), graph):
+            x, bias, angles, dy = (value.tensor() for value in values)
+            y = model(x, bias, angles)
+            y.backward(dy)
+            results.append([y, x.grad, bias.grad])
+        for pair in zip(*results, strict=True):
+            assert_close(*pair)
+    paddle.jit.save(graph, str(tmp_path / "model"))
+    with paddle.no_grad():
+        assert_close(paddle.jit.load(str(tmp_path / "model"))(x, bias, angles), y)
+
+
 def linear_backward(x, weight, bias, dout):
     dproduct, dbias = paddle_bwd_ops.add_bwd(x, weight, bias, dout, -1)
     return *paddle_bwd_ops.matmul_bwd(x, weight, dproduct, False, False), dbias

@@ -82,5 +82,21 @@ EXTENSIONS = {
                 "paddle_bwd_ops/attention_cpu.cc",
             ),
         ),
+        Extension(
+            "fused_softmax",
+            "fused_softmax",
+            ("fused_softmax/binding.cc",),
+            (
+                "fused_softmax/softmax_forward.cu",
+                "fused_softmax/softmax_backward.cu",
+                "fused_softmax/softmax_cpu.cc",
+            ),
+        ),
+        Extension(
+            "fused_rope",
+            "fused_rope",
+            ("fused_rope/binding.cc",),
+            ("fused_rope/rope_cuda.cu", "fused_rope/rope_cpu.cc"),
+        ),
     )
 }
