@@ -29,8 +29,11 @@ void find_factors(const pk_rope_params& p, int64_t position, float* own, float* 
     load(line(p.cos, 1, p.rotary, position), own);
     load(line(p.sin, 1, p.rotary, position), cross);
   }
-  for_each_pair(
-      p, [&](int64_t a, int64_t b) { rope::to_cross_factors(cross[a], cross[b], p.transposed); });
+  for_each_pair(p, [&](int64_t a, int64_t b) {
+    const float earlier = cross[a], later = cross[b];
+    cross[a] = rope::cross_factor(earlier, later, false, p.transposed);
+    cross[b] = rope::cross_factor(later, earlier, true, p.transposed);
+  });
 }
 
 }  // namespace

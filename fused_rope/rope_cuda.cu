@@ -1,24 +1,19 @@
 // The rotary embedding on the GPU (formula in rope.h).
 //
-// A thread owns two packs of features, which hold each other's partners or their own, in kHeads
-// heads of one token. It finds their factors once. Tokens are taken in the order of y's memory.
+// A thread owns one pack of features in kHeads heads of one token, and finds its factors once. The
+// partners are in the same pack, or in the next lane's. A step's tokens are taken together, so its
+// row of the table is read from memory once.
+#include "common/divisor.cuh"
 #include "common/launch.cuh"
 #include "common/pack.cuh"
 #include "fused_rope/rope_rotation.h"
-
-#ifndef HEADS
-#define HEADS 4
-#endif
-#ifndef TH
-#define TH 128
-#endif
 
 namespace pk::rope {
 namespace {
 
 using namespace pk::cuda;
 
-constexpr int kHeads = HEADS, kThreads = TH;
+constexpr int kHeads = 8, kThreads = 128;
 
 struct Rotated {
   pk_tensor t, y;
@@ -27,109 +22,116 @@ struct Rotated {
 
 struct Problem : pk_rope_params {
   Rotated tensors[2];
-  int rotary_columns, columns;  // A column is a thread's two packs.
-  bool batch_first;
+  Divisor by_lanes, by_groups, by_batch;
 };
 
-// The hardware's functions are accurate to 4e-7 within half a turn of 0.
-__device__ void sine_and_cosine(float angle, float& sine, float& cosine) {
+// The hardware's sine and cosine are accurate to 4e-7 within half a turn of 0.
+__device__ float within_half_a_turn(float angle) {
   constexpr double kTurn = 6.283185307179586;
   constexpr float kRoundedTurn = kTurn, kRestOfTurn = kTurn - kRoundedTurn;
   const float turns = rintf(angle * float{1 / kTurn});
-  __sincosf(fmaf(-turns, kRestOfTurn, fmaf(-turns, kRoundedTurn, angle)), &sine, &cosine);
-}
-
-template <int kCount>
-__device__ void load_table(float* to, const pk_tensor& table, int64_t position,
-                           const int (&features)[2]) {
-  const auto as = [&](auto type) {
-    using E = decltype(type);
-#pragma unroll
-    for (int k = 0; k < 2; ++k)
-      Pack<E, kCount>::load(address<E>(table, position, features[k])).unpack(to + k * kCount);
-  };
-  if (table.dtype == PK_FLOAT32) return as(float{});
-  table.dtype == PK_FLOAT16 ? as(Half{}) : as(BFloat16{});
+  return fmaf(-turns, kRestOfTurn, fmaf(-turns, kRoundedTurn, angle));
 }
 
 template <int kCount, bool kPartnersInPack>
 struct Factors {
-  float own[2 * kCount], cross[2 * kCount];
+  float own[kCount], cross[kCount];
 
-  __device__ static int partner(int i) { return i ^ (kPartnersInPack ? 1 : kCount); }
+  __device__ static int partner(int i) { return kPartnersInPack ? i ^ 1 : i; }
 
-  __device__ Factors(const Problem& p, int64_t position, const int (&features)[2]) {
+  // The two features are the first of this lane's pack, and of the one with its partners.
+  __device__ void find(const Problem& p, int64_t position, int feature, int partner_feature) {
+    const pk_tensor &cosines = p.angles.data ? p.angles : p.cos,
+                    &sines = p.angles.data ? p.angles : p.sin;
+    float sine[kCount];
+    const auto load = [&](auto type) {
+      using E = decltype(type);
+      Pack<E, kCount>::load(address<E>(cosines, position, feature)).unpack(own);
+      Pack<E, kCount>::load(address<E>(sines, position, p.transposed ? partner_feature : feature))
+          .unpack(sine);
+    };
     if (position < 0) {
 #pragma unroll
-      for (int i = 0; i < 2 * kCount; ++i) own[i] = cross[i] = NAN;
-    } else if (p.angles.data) {
-      load_table<kCount>(own, p.angles, position, features);
-#pragma unroll
-      for (int i = 0; i < 2 * kCount; ++i) sine_and_cosine(own[i], cross[i], own[i]);
+      for (int i = 0; i < kCount; ++i) own[i] = sine[i] = NAN;
+    } else if (cosines.dtype == PK_FLOAT32) {
+      load(float{});
     } else {
-      load_table<kCount>(own, p.cos, position, features);
-      load_table<kCount>(cross, p.sin, position, features);
+      cosines.dtype == PK_FLOAT16 ? load(Half{}) : load(BFloat16{});
+    }
+    if (p.angles.data) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        own[i] = __cosf(within_half_a_turn(own[i]));
+        sine[i] = __sinf(within_half_a_turn(sine[i]));
+      }
     }
 #pragma unroll
-    for (int i = 0; i < 2 * kCount; ++i) {
-      if (i < partner(i)) to_cross_factors(cross[i], cross[partner(i)], p.transposed);
+    for (int i = 0; i < kCount; ++i) {
+      const bool is_later = kPartnersInPack ? i % 2 : feature > partner_feature;
+      cross[i] = cross_factor(sine[i], sine[partner(i)], is_later, p.transposed);
     }
   }
 
   template <typename T>
-  __device__ void rotate(Pack<T, kCount> (&packs)[2]) const {
-    const auto t = [&](int i) { return packs[i / kCount][i % kCount]; };
-    float y[2 * kCount];
+  __device__ Pack<T, kCount> rotate(Pack<T, kCount> t, Pack<T, kCount> partners) const {
+    float y[kCount];
 #pragma unroll
-    for (int i = 0; i < 2 * kCount; ++i) y[i] = t(i) * own[i] + t(partner(i)) * cross[i];
-    packs[0] = Pack<T, kCount>::rounded(y);
-    packs[1] = Pack<T, kCount>::rounded(y + kCount);
+    for (int i = 0; i < kCount; ++i) y[i] = t[i] * own[i] + partners[partner(i)] * cross[i];
+    return Pack<T, kCount>::rounded(y);
   }
 };
 
+template <typename T, int kCount>
+__device__ Pack<T, kCount> of_next_lane(Pack<T, kCount> pack) {
+  using Bits = std::conditional_t<sizeof(pack) == 2, uint16_t, uint32_t>;
+#pragma unroll
+  for (auto& word : pack.words) {
+    const Bits bits = __shfl_xor_sync(kAllLanes, uint32_t{bit_cast<Bits>(word)}, 1);
+    word = bit_cast<typename Pack<T, kCount>::Word>(bits);
+  }
+  return pack;
+}
+
 template <typename T, int kCount, bool kPartnersInPack>
-__global__ __launch_bounds__(kThreads) void rope_kernel(const __grid_constant__ Problem p) {
-  const unsigned per_token = (p.tensors[0].groups + p.tensors[1].groups) * p.columns;
-  const uint64_t token = uint64_t(global_thread()) / per_token;
-  if (token >= p.length * p.batch) return;
-  const unsigned within = global_thread() - token * per_token;
-  const int column = within % p.columns, any_group = within / p.columns;
+__global__ __launch_bounds__(kThreads, 1) void rope_kernel(const __grid_constant__ Problem p) {
+  uint64_t step = global_thread();
+  const int lane = p.by_lanes.split(step), any_group = p.by_groups.split(step);
+  const int64_t batch = p.by_batch.split(step);
   const bool is_other = any_group >= p.tensors[0].groups;
   const Rotated& tensor = p.tensors[is_other];
   const int group = any_group - is_other * p.tensors[0].groups;
-  const uint64_t inner = p.batch_first ? p.length : p.batch;
-  const int64_t step = p.batch_first ? token % inner : token / inner;
-  const int64_t batch = p.batch_first ? token / inner : token % inner;
 
-  const bool rotates = column < p.rotary_columns;
-  const int first = (rotates ? column : column + p.rotary_columns) * kCount;
-  int features[2] = {first,
-                     first + (rotates ? p.rotary_columns : p.columns - p.rotary_columns) * kCount};
-  if (kCount == 1 && p.interleaved) features[0] = 2 * column, features[1] = 2 * column + 1;
-
-  const auto for_each_pack = [&](const pk_tensor& of, auto body) {
-    T* head = address<T>(of, step, batch, group);
-#pragma unroll
-    for (int h = 0; h < kHeads; ++h, head += tensor.groups * of.stride[2]) {
-#pragma unroll
-      for (int k = 0; k < 2; ++k) {
-        if (group + h * tensor.groups < tensor.heads && features[k] < p.features)
-          body(h, k, head + features[k] * (kCount == 1 ? of.stride[3] : 1));
-      }
-    }
+  const bool is_rotary = lane * kCount < p.rotary;
+  const auto feature_of = [&](int lane) {
+    const bool is_split = is_rotary && !p.interleaved;
+    return is_split ? lane / 2 * kCount + lane % 2 * int(p.rotary / 2) : lane * kCount;
   };
-  Pack<T, kCount> packs[kHeads][2] = {};
-  for_each_pack(tensor.t, [&](int h, int k, T* at) { packs[h][k] = Pack<T, kCount>::load(at); });
-  if (rotates) {
-    const Factors<kCount, kPartnersInPack> factors(p, position_of(p, step, batch), features);
+  const int feature = feature_of(lane);
+  const bool exists = step < p.length && feature < p.features;
+  const int heads_left = exists ? tensor.heads - group : 0;
+  const auto for_each_head = [&](const pk_tensor& of, auto body) {
+    T* at = address<T>(of, step, batch, group) + feature * (kCount == 1 ? of.stride[3] : 1);
+    const int64_t stride = tensor.groups * of.stride[2];
 #pragma unroll
-    for (int h = 0; h < kHeads; ++h) factors.rotate(packs[h]);
-  }
-  for_each_pack(tensor.y, [&](int h, int k, T* at) { packs[h][k].store(at); });
+    for (int h = 0; h < kHeads; ++h, at += stride) body(h, h * tensor.groups < heads_left, at);
+  };
+
+  Pack<T, kCount> packs[kHeads] = {};
+  for_each_head(tensor.t, [&](int h, bool has_head, T* at) {
+    if (has_head) packs[h] = Pack<T, kCount>::load(at);
+  });
+  Factors<kCount, kPartnersInPack> factors{};
+  if (exists && is_rotary)
+    factors.find(p, position_of(p, step, batch), feature, feature_of(lane ^ !kPartnersInPack));
+  for_each_head(tensor.y, [&](int h, bool has_head, T* at) {
+    const auto partners = kPartnersInPack ? packs[h] : of_next_lane(packs[h]);
+    if (is_rotary) packs[h] = factors.rotate(packs[h], partners);
+    if (has_head) packs[h].store(at);
+  });
 }
 
 bool can_use_packs(const pk_rope_params& p, int count) {
-  bool can = p.rotary % (2 * count) == 0 && p.features % count == 0;
+  bool can = p.rotary % (p.interleaved ? count : 2 * count) == 0 && p.features % count == 0;
   for (const pk_tensor* tensor : {&p.t, &p.y, &p.other_t, &p.other_y})
     can &= can_pack(*tensor, 3, count);
   for (const pk_tensor* table : {&p.angles, &p.cos, &p.sin}) can &= can_pack(*table, 1, count);
@@ -141,13 +143,15 @@ int launch_rope(const pk_rope_params& params, const pk_launch* context) {
   Problem p{params};
   p.tensors[0] = {p.t, p.y, int(p.heads), int(ceil_div(p.heads, kHeads))};
   p.tensors[1] = {p.other_t, p.other_y, int(p.other_heads), int(ceil_div(p.other_heads, kHeads))};
-  p.rotary_columns = p.rotary / (2 * kCount);
-  p.columns = ceil_div(p.features, 2 * kCount);
-  p.batch_first = p.y.stride[1] > p.y.stride[0];
-  const int64_t per_token = int64_t{p.tensors[0].groups + p.tensors[1].groups} * p.columns;
+  const int64_t lanes = 2 * ceil_div(p.features, 2 * kCount);
+  const int64_t groups = p.tensors[0].groups + p.tensors[1].groups;
+  p.by_lanes = lanes;
+  p.by_groups = groups;
+  p.by_batch = p.batch;
   const auto kernel =
       p.interleaved ? rope_kernel<T, kCount, (kCount > 1)> : rope_kernel<T, kCount, false>;
-  return launch(kernel, {ceil_div(p.length * p.batch * per_token, kThreads), kThreads}, context, p);
+  return launch(kernel, {ceil_div(p.length * p.batch * groups * lanes, kThreads), kThreads},
+                context, p);
 }
 
 }  // namespace

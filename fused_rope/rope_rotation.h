@@ -14,11 +14,10 @@ PK_INLINE int64_t position_of(const pk_rope_params& p, int64_t step, int64_t bat
   return position >= 0 && position < p.positions ? position : -1;
 }
 
-// Turns two partners' sines into what each one's result takes of the other.
-PK_INLINE void to_cross_factors(float& earlier, float& later, bool transposed) {
-  const float minus_earlier = -earlier;
-  earlier = transposed ? later : minus_earlier;
-  later = transposed ? minus_earlier : later;
+// What a feature's result takes of its partner, given the sine at each.
+PK_INLINE float cross_factor(float sine, float partner_sine, bool is_later, bool transposed) {
+  const float factor = transposed ? partner_sine : sine;
+  return is_later == transposed ? -factor : factor;
 }
 
 }  // namespace pk::rope

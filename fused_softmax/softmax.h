@@ -8,7 +8,7 @@
 
 typedef struct pk_softmax_params {
   int64_t batch, heads, queries, keys;
-  int64_t causal;  // Hides key j from query i if j > i + keys - queries. Those are never read.
+  int64_t causal;  // Hides key j from query i if j > i + keys - queries. Those may hold anything.
   double scale;
 
   // All are (batch, heads, queries, keys); a stride of 0 broadcasts. All but the mask have one

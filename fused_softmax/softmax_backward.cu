@@ -5,67 +5,62 @@
 namespace pk::softmax {
 namespace {
 
-#ifndef PACKS
-#define PACKS 2
-#endif
-constexpr int kPacks = PACKS;
-
-template <typename T>
+template <typename T, typename Own>
 struct Inputs {
-  static constexpr int kCount = Lane<T>::kCount;
-  Pack<T, kCount> y[kPacks], dy[kPacks];
+  const Own lane;
+  const typename Own::template Elements<T> y, dy;
 
-  __device__ Inputs(const Problem& p, const Lane<T>& lane, int round) {
-#pragma unroll
-    for (int k = 0; k < kPacks; ++k) {
-      y[k] = lane.template load<T>(p.y, round * kPacks + k);
-      dy[k] = lane.template load<T>(p.dy, round * kPacks + k);
-    }
-  }
+  __device__ Inputs(const Problem& p, int round)
+      : lane(p, p.dx, round), y(lane.template load<T>(p.y)), dy(lane.template load<T>(p.dy)) {}
 
   __device__ float product() const {
     float sum = 0;
 #pragma unroll
-    for (int i = 0; i < kPacks * kCount; ++i)
-      sum += y[i / kCount][i % kCount] * dy[i / kCount][i % kCount];
+    for (int n = 0; n < Own::kSize; ++n) {
+      if (lane.is_visible(n)) sum += y.value(n) * dy.value(n);
+    }
     return sum;
   }
 
-  __device__ void store_dx(const Lane<T>& lane, int round, float mean, float scale) {
-#pragma unroll
-    for (int k = 0; k < kPacks; ++k) {
-      float dx[kCount];
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) dx[i] = scale * y[k][i] * (dy[k][i] - mean);
-      lane.store(round * kPacks + k, dx);
-    }
+  __device__ void store_dx(float mean, float scale) const {
+    lane.store(
+        [&](int n) { return lane.is_visible(n) ? scale * y.value(n) * (dy.value(n) - mean) : 0; });
   }
 };
 
-template <typename T>
+template <typename Held>
 __global__ __launch_bounds__(kMostLanes) void held_backward_kernel(const Problem p) {
-  const Lane<T> lane(p, p.dx);
-  Inputs<T> inputs(p, lane, 0);
-  inputs.store_dx(lane, 0, sum_over_row(inputs.product()), p.scale);
+  const Held inputs(p, 0);
+  inputs.store_dx(sum_over_row(inputs.product()), p.scale);
 }
 
-template <typename T>
+template <typename Held>
 __global__ __launch_bounds__(kMostLanes) void streamed_backward_kernel(const Problem p) {
-  const Lane<T> lane(p, p.dx);
   float sum = 0;
-  for (int round = 0; round < p.rounds; ++round) sum += Inputs<T>(p, lane, round).product();
+  for (int round = 0; round < p.rounds; ++round) sum += Held(p, round).product();
   const float mean = sum_over_row(sum);
   for (int round = p.rounds - 1; round >= 0; --round)  // What was read last is likeliest in L2.
-    Inputs<T>(p, lane, round).store_dx(lane, round, mean, p.scale);
+    Held(p, round).store_dx(mean, p.scale);
+}
+
+template <typename T, int kPacks, bool kRagged>
+int launch_backward(const pk_softmax_params& p, const pk_launch* context) {
+  using Own = Lane<T, kPacks, kRagged>;
+  return launch_on_rows<Own>(held_backward_kernel<Inputs<T, Own>>,
+                             streamed_backward_kernel<Inputs<T, Own>>, p, p.dx, context);
 }
 
 }  // namespace
 
 PK_EXPORT int pk_softmax_backward_cuda(const pk_softmax_params* params, pk_launch* launch) {
-  return dispatch(params->dx.dtype, [&](auto type) {
+  const pk_softmax_params& p = *params;
+  return dispatch(p.dx.dtype, [&](auto type) {
     using T = decltype(type);
-    return launch_on_rows(held_backward_kernel<T>, streamed_backward_kernel<T>, kPacks, *params,
-                          params->dx, launch);
+    if (is_ragged<T>(p)) return launch_backward<T, 2, true>(p, launch);
+    // One pack for each lane moves memory best, while several blocks fit and none of it is hidden.
+    const bool is_full_and_short = !p.causal && p.keys * sizeof(T) <= 16 * kMostLanes / 2;
+    return is_full_and_short ? launch_backward<T, 1, false>(p, launch)
+                             : launch_backward<T, 2, false>(p, launch);
   });
 }
 

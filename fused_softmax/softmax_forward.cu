@@ -6,53 +6,37 @@
 namespace pk::softmax {
 namespace {
 
-#ifndef PACKS
-#define PACKS 4
-#endif
-constexpr int kPacks = PACKS;
-
 struct NoMask {};
 
 // M is the mask's element.
-template <typename T, typename M>
+template <typename T, typename M, bool kRagged>
 struct Scores {
-  static constexpr int kCount = Lane<T>::kCount;
-  float values[kPacks][kCount];
+  using Own = Lane<T, 4, kRagged>;
+  const Own lane;
+  float values[Own::kSize];
 
-  __device__ Scores(const Problem& p, const Lane<T>& lane, int round) {
+  __device__ Scores(const Problem& p, int round) : lane(p, p.y, round) {
     constexpr bool kMasked = !std::is_same_v<M, NoMask>;
-    Pack<T, kCount> x[kPacks];
-    Pack<std::conditional_t<kMasked, M, T>, kCount> mask[kPacks];
-#pragma unroll
-    for (int k = 0; k < kPacks; ++k) {
-      x[k] = lane.template load<T>(p.x, round * kPacks + k);
-      if constexpr (kMasked) mask[k] = lane.template load<M>(p.mask, round * kPacks + k);
-    }
+    const auto x = lane.template load<T>(p.x);
+    typename Own::template Elements<std::conditional_t<kMasked, M, T>> mask;
+    if constexpr (kMasked) mask = lane.template load<M>(p.mask);
     const float scale = p.scale;
 #pragma unroll
-    for (int k = 0; k < kPacks; ++k) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        values[k][i] = x[k][i] * scale;
-        if constexpr (std::is_same_v<M, uint8_t>) {
-          if (mask[k].element(i)) values[k][i] = -INFINITY;
-        } else if constexpr (kMasked) {
-          values[k][i] += mask[k][i];
-        }
+    for (int n = 0; n < Own::kSize; ++n) {
+      values[n] = x.value(n) * scale;
+      if constexpr (std::is_same_v<M, uint8_t>) {
+        if (mask[n]) values[n] = -INFINITY;
+      } else if constexpr (kMasked) {
+        values[n] += mask.value(n);
       }
-      if (lane.is_whole(round * kPacks + k)) continue;
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        if (!lane.is_visible(round * kPacks + k, i)) values[k][i] = -INFINITY;
-      }
+      if (!lane.is_visible(n)) values[n] = -INFINITY;
     }
   }
 
   __device__ float largest() const {
     float result = -INFINITY;
 #pragma unroll
-    for (int i = 0; i < kPacks * kCount; ++i)
-      result = fmaxf(result, values[i / kCount][i % kCount]);
+    for (const float value : values) result = fmaxf(result, value);
     return result;
   }
 
@@ -60,55 +44,51 @@ struct Scores {
   __device__ float exponentiate(float largest) {
     float sum = 0;
 #pragma unroll
-    for (int i = 0; i < kPacks * kCount; ++i) {
-      float& value = values[i / kCount][i % kCount];
-      sum += value = power_of_two((value - pivot(largest)) * kLog2E);
-    }
+    for (float& value : values) sum += value = power_of_two((value - pivot(largest)) * kLog2E);
     return sum;
   }
 
-  __device__ void store(const Lane<T>& lane, int round, float factor) {
-#pragma unroll
-    for (int k = 0; k < kPacks; ++k) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) values[k][i] *= factor;
-      lane.store(round * kPacks + k, values[k]);
-    }
+  __device__ void store(float factor) const {
+    lane.store([&](int n) { return values[n] * factor; });
   }
 };
 
 __device__ float largest_of_row(float value) {
-  return over_row(value, [](float a, float b) { return fmaxf(a, b); });
+  return over_row(value, -INFINITY, [](float a, float b) { return fmaxf(a, b); });
 }
 
-template <typename T, typename M>
+template <typename Held>
 __global__ __launch_bounds__(kMostLanes) void held_forward_kernel(const Problem p) {
-  const Lane<T> lane(p, p.y);
-  Scores<T, M> scores(p, lane, 0);
+  Held scores(p, 0);
   const float total = sum_over_row(scores.exponentiate(largest_of_row(scores.largest())));
-  scores.store(lane, 0, reciprocal_or_zero(total));
+  scores.store(reciprocal_or_zero(total));
 }
 
-template <typename T, typename M>
+template <typename Held>
 __global__ __launch_bounds__(kMostLanes) void streamed_forward_kernel(const Problem p) {
-  const Lane<T> lane(p, p.y);
   float largest = -INFINITY, sum = 0;
   const auto raise_to = [&](float value) {
     sum *= power_of_two((largest - pivot(value)) * kLog2E);
     largest = value;
   };
   for (int round = 0; round < p.rounds; ++round) {
-    Scores<T, M> scores(p, lane, round);
+    Held scores(p, round);
     raise_to(fmaxf(largest, scores.largest()));
     sum += scores.exponentiate(largest);
   }
   raise_to(largest_of_row(largest));
   const float factor = reciprocal_or_zero(sum_over_row(sum));
   for (int round = p.rounds - 1; round >= 0; --round) {  // What was read last is likeliest in L2.
-    Scores<T, M> scores(p, lane, round);
+    Held scores(p, round);
     scores.exponentiate(largest);
-    scores.store(lane, round, factor);
+    scores.store(factor);
   }
+}
+
+template <typename Held>
+int launch_forward(const pk_softmax_params& p, const pk_launch* context) {
+  return launch_on_rows<typename Held::Own>(held_forward_kernel<Held>,
+                                            streamed_forward_kernel<Held>, p, p.y, context);
 }
 
 }  // namespace
@@ -119,8 +99,8 @@ PK_EXPORT int pk_softmax_forward_cuda(const pk_softmax_params* params, pk_launch
     const auto with_mask = [&](auto element) {
       using T = decltype(type);
       using M = decltype(element);
-      return launch_on_rows(held_forward_kernel<T, M>, streamed_forward_kernel<T, M>, kPacks, p,
-                            p.y, launch);
+      return is_ragged<T>(p) ? launch_forward<Scores<T, M, true>>(p, launch)
+                             : launch_forward<Scores<T, M, false>>(p, launch);
     };
     if (!p.mask.data) return with_mask(NoMask{});
     return p.mask.dtype == PK_UINT8 ? with_mask(uint8_t{}) : dispatch(p.mask.dtype, with_mask);

@@ -1,10 +1,12 @@
 // How the GPU's threads share the softmax's rows, and read and write their part.
 //
 // A row's lanes take its 16-byte packs in turn, a few each at a time. Packs follow the result's
-// alignment, so a row that starts off it has a partial pack at each end. What is partial, or lies
-// otherwise in an input, is moved element by element.
+// alignment. A ragged row leaves a few elements at each end, which its first lanes take one each.
 #pragma once
 
+#include <algorithm>
+
+#include "common/divisor.cuh"
 #include "common/launch.cuh"
 #include "common/pack.cuh"
 #include "fused_softmax/softmax_row.h"
@@ -18,115 +20,174 @@ constexpr int kMostLanes = 1024;
 // A block is (lanes, rows). Blocks go through a band of queries, then through the heads, so that a
 // mask that the heads share is read from L2.
 struct Problem : pk_softmax_params {
-  unsigned band_blocks, bands;
+  Divisor by_band_blocks, by_heads, by_bands;
+  int band_blocks;
   int rounds;  // More than 1 if the lanes cannot hold a row.
 };
 
-template <typename T>
+// A lane's elements in one round: those of kPacks packs and then, if ragged, one from each end.
+template <typename T, int kOwnPacks, bool kRagged>
 class Lane {
  public:
-  static constexpr int kCount = 16 / sizeof(T);
+  static constexpr int kPacks = kOwnPacks, kCount = 16 / sizeof(T), kEnds = kRagged ? 2 : 0;
+  static constexpr int kPacked = kPacks * kCount, kSize = kPacked + kEnds;
+  // To move whole sectors, and to hold the ends.
+  static constexpr int kLeastLanes = kRagged ? kCount : 2;
 
-  __device__ Lane(const Problem& p, const pk_tensor& result) {
-    const unsigned heads = p.heads, within = blockIdx.x % p.band_blocks;
-    const unsigned outer = blockIdx.x / p.band_blocks, band = outer / heads % p.bands;
-    row_ = {outer / heads / p.bands, outer % heads,
-            (int64_t{band} * p.band_blocks + within) * blockDim.y + threadIdx.y};
-    const bool exists = row_.query < p.queries;
-    keys_ = exists ? p.keys : 0;
-    visible_ = exists ? row_.visible(p) : 0;
-    result_ = static_cast<T*>(result.data) + row_.in(result);
-    first_ = threadIdx.x * kCount - reinterpret_cast<uintptr_t>(result_) / sizeof(T) % kCount;
-  }
-
-  // Packs are counted through all rounds.
-  __device__ bool is_whole(int pack) const { return lies_before(pack, visible_); }
-  __device__ bool is_hidden(int pack) const { return key(pack) >= visible_; }
-  __device__ bool is_visible(int pack, int i) const { return unsigned(key(pack) + i) < visible_; }
-
-  // What is not visible is zero.
   template <typename E>
-  __device__ Pack<E, kCount> load(const pk_tensor& tensor, int pack) const {
-    using Loaded = Pack<E, kCount>;
-    const int64_t step = tensor.stride[3];
-    const E* from = static_cast<const E*>(tensor.data) + row_.in(tensor) + key(pack) * step;
-    if (is_whole(pack) && step == 1 && reinterpret_cast<uintptr_t>(from) % alignof(Loaded) == 0)
-      return Loaded::load(from);
-    if (is_hidden(pack)) return {};
-    return Loaded::gather(from, [&](int i) { return is_visible(pack, i); }, step);
+  struct Elements {
+    Pack<E, kCount> packs[kPacks];
+    E ends[2];
+
+    __device__ E operator[](int n) const {
+      return n < kPacked ? packs[n / kCount].element(n % kCount) : ends[n - kPacked];
+    }
+    __device__ float value(int n) const {
+      return n < kPacked ? packs[n / kCount][n % kCount] : to_float(ends[n - kPacked]);
+    }
+  };
+
+  __device__ Lane(const Problem& p, const pk_tensor& result, int round) {
+    uint64_t index = blockIdx.x;
+    const unsigned within = p.by_band_blocks.split(index), head = p.by_heads.split(index);
+    const unsigned block = unsigned(p.by_bands.split(index)) * p.band_blocks + within;
+    row_ = {unsigned(index), head, int64_t{block} * blockDim.y + threadIdx.y};
+    result_ = static_cast<T*>(result.data) + row_.in(result);
+    const bool exists = row_.query < p.queries;
+    const int keys = exists ? p.keys : 0, lane = threadIdx.x;
+    const int to_alignment = -reinterpret_cast<uintptr_t>(result_) / sizeof(T) % kCount;
+    const int begin = kRagged ? min(to_alignment, keys) : 0;
+    const int end = kRagged ? keys - (keys - begin) % kCount : keys;
+    visible_ = exists ? row_.visible(p) : 0;
+    first_ = begin + (round * kPacks * blockDim.x + lane) * kCount;
+    packed_left_ = end - first_;
+    visible_left_ = min(end, visible_) - first_;
+    ends_[0] = round == 0 && lane < begin ? lane : kNoKey;
+    ends_[1] = round == 0 && end + lane < keys ? end + lane : kNoKey;
   }
 
-  __device__ void store(int pack, const float* values) const {
-    T* to = result_ + key(pack);
-    if (lies_before(pack, keys_)) return Pack<T, kCount>::rounded(values).store(to);
-    if (key(pack) >= keys_) return;
+  __device__ bool is_visible(int n) const {
+    return n < kPacked ? start(n / kCount) + n % kCount < visible_left_
+                       : ends_[n - kPacked] < visible_;
+  }
+
+  // Only packs with a visible element are read.
+  template <typename E>
+  __device__ Elements<E> load(const pk_tensor& tensor) const {
+    using Loaded = Pack<E, kCount>;
+    const int64_t step = kRagged ? tensor.stride[3] : 1;
+    const E* row = static_cast<const E*>(tensor.data) + row_.in(tensor);
+    const E* from = row + first_ * step;
+    Elements<E> own{};
+    if (!kRagged || (step == 1 && reinterpret_cast<uintptr_t>(from) % alignof(Loaded) == 0)) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (unsigned(key(pack) + i) < keys_) to[i] = from_float<T>(values[i]);
+      for (int k = 0; k < kPacks; ++k) {
+        if (is_visible(k * kCount)) own.packs[k] = Loaded::load(from + start(k));
+      }
+    } else {
+#pragma unroll
+      for (int k = 0; k < kPacks; ++k) {
+        if (is_visible(k * kCount))
+          own.packs[k] = Loaded::gather(from + start(k) * step, [](int) { return true; }, step);
+      }
+    }
+#pragma unroll
+    for (int k = 0; k < kEnds; ++k) {
+      if (is_visible(kPacked + k)) own.ends[k] = row[ends_[k] * step];
+    }
+    return own;
+  }
+
+  // Writes value(n) as element n of the result.
+  template <typename Value>
+  __device__ void store(Value value) const {
+#pragma unroll
+    for (int k = 0; k < kPacks; ++k) {
+      float values[kCount];
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) values[i] = value(k * kCount + i);
+      if (start(k) < packed_left_)
+        Pack<T, kCount>::rounded(values).store(result_ + first_ + start(k));
+    }
+#pragma unroll
+    for (int k = 0; k < kEnds; ++k) {
+      if (ends_[k] != kNoKey) result_[ends_[k]] = from_float<T>(value(kPacked + k));
     }
   }
 
  private:
-  __device__ int key(int pack) const { return first_ + pack * int(blockDim.x) * kCount; }
-  __device__ bool lies_before(int pack, int end) const {
-    return key(pack) >= 0 && key(pack) + kCount <= end;
-  }
+  static constexpr int kNoKey = INT_MAX;
+
+  __device__ int start(int pack) const { return pack * blockDim.x * kCount; }  // From `first_`.
 
   Row row_;
   T* result_;
-  int first_, keys_, visible_;
+  int first_, packed_left_, visible_left_;
+  int visible_, ends_[2];
 };
 
 // Combines the values of a row's lanes, for each of them. Call it once for each Combine in a
 // kernel.
 template <typename Combine>
-__device__ float over_row(float value, Combine combine) {
+__device__ float over_row(float value, float neutral, Combine combine) {
   __shared__ float of_warps[kMostLanes / kWarp];
+  const auto over_warp = [&](int lanes) {
 #pragma unroll
-  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
-    if (distance < blockDim.x) value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
-  }
+    for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+      const float other = __shfl_xor_sync(kAllLanes, value, distance);
+      if (distance < lanes) value = combine(value, other);
+    }
+  };
+  over_warp(blockDim.x);
   if (blockDim.x <= kWarp) return value;
-  const int warps = blockDim.x / kWarp;
+  const int warps = blockDim.x / kWarp, lane = threadIdx.x % kWarp;
   float* own = of_warps + threadIdx.y * warps;
-  if (threadIdx.x % kWarp == 0) own[threadIdx.x / kWarp] = value;
+  if (lane == 0) own[threadIdx.x / kWarp] = value;
   __syncthreads();
-  value = own[0];
-  for (int warp = 1; warp < warps; ++warp) value = combine(value, own[warp]);
+  value = lane < warps ? own[lane] : neutral;
+  over_warp(kWarp);
   return value;
 }
 
 __device__ inline float sum_over_row(float value) {
-  return over_row(value, [](float a, float b) { return a + b; });
+  return over_row(value, 0, [](float a, float b) { return a + b; });
+}
+
+// Whether any row is not a whole number of dense, aligned packs.
+template <typename T>
+bool is_ragged(const pk_softmax_params& p) {
+  constexpr int kCount = 16 / sizeof(T);
+  bool packs = p.keys % kCount == 0;
+  for (const pk_tensor* tensor : {&p.x, &p.mask, &p.y, &p.dy, &p.dx})
+    packs &= can_pack(*tensor, 3, kCount);
+  return !packs;
 }
 
 using Kernel = void (*)(Problem);
 
 // `held` serves rows of one round, and `streamed` longer ones, which it reads twice.
-inline int launch_on_rows(Kernel held, Kernel streamed, int lane_packs,
-                          const pk_softmax_params& params, const pk_tensor& result,
-                          const pk_launch* context) {
-  int kBlockThreads = 128, kBandQueries = 64;
-  constexpr int kLineLanes = 8;
-  if (auto* e = getenv("TH")) kBlockThreads = atoi(e);  // TUNE
-  if (auto* e = getenv("BQ")) kBandQueries = atoi(e);   // TUNE
+template <typename Lane>
+int launch_on_rows(Kernel held, Kernel streamed, const pk_softmax_params& params,
+                   const pk_tensor& result, const pk_launch* context) {
+  constexpr int kBlockThreads = 128, kBandQueries = 256;
   Problem p{params};
   if (p.batch * p.heads * p.queries * p.keys == 0) return PK_OK;
   if (p.keys > 1 << 30 || (p.keys > 1 && result.stride[3] != 1)) return PK_UNSUPPORTED_LAYOUT;
-  const int count = 16 / dtype_bytes(result.dtype);
-  const int packs = ceil_div(p.keys + (can_pack(result, 3, count) ? 0 : count - 1), count);
-  p.rounds = ceil_div(packs, lane_packs * kMostLanes);
-  const int needed = ceil_div(packs, lane_packs * p.rounds);
-  int lanes = 1;
-  while (lanes < needed || lanes < lesser(packs, kLineLanes)) lanes += lesser(lanes, kWarp);
+  const int packs = std::max<int>(p.keys / Lane::kCount, 1);
+  p.rounds = ceil_div(packs, Lane::kPacks * kMostLanes);
+  const int needed = ceil_div(packs, Lane::kPacks * p.rounds);
+  int lanes = Lane::kLeastLanes;
+  while (lanes < needed) lanes += lesser(lanes, kWarp);
   const int rows = lanes < kBlockThreads ? kBlockThreads / lanes : 1;
 
   const int64_t blocks = ceil_div(p.queries, rows);
   const bool shares_mask = p.mask.data && p.mask.stride[1] == 0 && p.mask.stride[2] != 0;
-  p.bands = shares_mask ? ceil_div(blocks, ceil_div(kBandQueries, rows)) : 1;
-  p.band_blocks = ceil_div(blocks, p.bands);
+  const int64_t bands = shares_mask ? ceil_div(blocks, ceil_div(kBandQueries, rows)) : 1;
+  p.by_band_blocks = p.band_blocks = ceil_div(blocks, bands);
+  p.by_heads = p.heads;
+  p.by_bands = bands;
   return launch(p.rounds == 1 ? held : streamed,
-                {p.batch * p.bands * p.heads * p.band_blocks, dim3(lanes, rows)}, context, p);
+                {p.batch * bands * p.heads * p.band_blocks, dim3(lanes, rows)}, context, p);
 }
 
 }  // namespace pk::softmax

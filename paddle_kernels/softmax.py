@@ -59,7 +59,7 @@ def _softmax(op: str, x: Tensor, mask: Tensor | None, scale: float, causal: bool
             {"x": x, "mask@OPTIONAL": mask},
             {"scale": float(scale), "causal": causal},
         )
-        return run_operator("paddle_kernels_softmax", inputs, attributes, ["y"], ["x"])[0]
+        return run_operator("paddle_kernels_softmax", inputs, attributes, ["y"])[0]
     if needs_gradient([x]):
         return _Softmax.apply(x, {"mask": mask}, scale, causal)
     return _kernels.forward(x, mask, scale, causal)
