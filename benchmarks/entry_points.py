@@ -8,19 +8,10 @@ from typing import Any
 
 import torch
 
-from paddle_kernels.builder.extensions import SOURCE_ROOT
+from paddle_kernels.builder.library import standalone_header
 
 from .library import build_library
 
-_HEADERS = (
-    "common/api.h",
-    "fused_ln/norm.h",
-    "causal_conv1d/conv.h",
-    "selective_scan/scan.h",
-    "paddle_bwd_ops/attention.h",
-    "fused_softmax/softmax.h",
-    "fused_rope/rope.h",
-)
 _DTYPES = (
     torch.float32,
     torch.float16,
@@ -40,7 +31,7 @@ def _read_structs() -> dict[str, Any]:
         "double": ctypes.c_double,
         "void*": ctypes.c_void_p,
     }
-    text = re.sub(r"//.*", "", "".join((SOURCE_ROOT / header).read_text() for header in _HEADERS))
+    text = re.sub(r"//.*", "", standalone_header())
     for struct, body in re.findall(r"typedef struct (\w+) \{(.*?)\}", text, re.DOTALL):
         fields = [
             (name, types[kind] * int(count) if count else types[kind])

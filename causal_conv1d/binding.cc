@@ -1,5 +1,7 @@
 #include "causal_conv1d/conv.h"
+#include "common/placeholder.h"
 #include "common/python.h"
+#include "paddle/phi/api/ext/op_meta_info.h"
 
 namespace pk::binding {
 namespace {
@@ -86,6 +88,42 @@ Tensor update(const Tensor& x, const Tensor& conv_state, const Tensor& weight, c
   return out;
 }
 
+using In = const Tensor&;
+using Optional = const paddle::optional<Tensor>&;
+
+Tensors forward_op(In x, In weight, In bias, In initial_states, Optional seq_idx, bool has_bias,
+                   bool has_initial_states, bool has_final_states, bool silu) {
+  const Call call("causal_conv1d", "x", x);
+  Shape states = call.shape("x", x, 3);
+  states[2] = std::max<int64_t>(call.shape("weight", weight, 2)[1] - 1, 0);
+  const Tensor final_states =
+      has_final_states ? call.empty(states, x.dtype()) : placeholder(x, x.dtype());
+  const Tensor out = forward(x, weight, given_if(has_bias, bias), or_absent(seq_idx),
+                             given_if(has_initial_states, initial_states),
+                             given_if(has_final_states, final_states), silu);
+  return {out, final_states};
+}
+
+Tensors backward_op(In x, In weight, In bias, In initial_states, Optional seq_idx, In dout,
+                    In dfinal_states, bool has_bias, bool has_initial_states, bool has_final_states,
+                    bool silu) {
+  return with_placeholders(backward(x, weight, given_if(has_bias, bias), dout, or_absent(seq_idx),
+                                    given_if(has_initial_states, initial_states),
+                                    given_if(has_final_states, dfinal_states), {},
+                                    has_initial_states, silu));
+}
+
+std::vector<Shape> shapes(const Shape& x, const Shape& weight, const Shape&, const Shape&,
+                          const paddle::optional<Shape>&, bool, bool, bool has_final_states, bool) {
+  if (x.size() != 3 || weight.size() != 2) return {x, {1}};  // The kernel's call will say why.
+  return {x, shape_if(has_final_states, {x[0], x[1], weight[1] < 0 ? -1 : weight[1] - 1})};
+}
+
+std::vector<DataType> dtypes(const DataType& x, const DataType&, const DataType&, const DataType&,
+                             const paddle::optional<DataType>&) {
+  return {x, x};
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
@@ -100,3 +138,25 @@ PYBIND11_MODULE(_native, module) {
 }
 
 }  // namespace pk::binding
+
+using namespace pk::binding;
+using paddle::Grad;
+
+#define PK_INPUTS "x", "weight", "bias", "initial_states", paddle::Optional("seq_idx")
+#define PK_ATTRIBUTES \
+  "has_bias: bool", "has_initial_states: bool", "has_final_states: bool", "silu: bool"
+
+// Saved models refer to these operator, input and output names: they must not change.
+PD_BUILD_OP(paddle_kernels_causal_conv1d)
+    .Inputs({PK_INPUTS})
+    .Outputs({"out", "final_states"})
+    .Attrs({PK_ATTRIBUTES})
+    .SetKernelFn(PD_KERNEL(forward_op))
+    .SetInferShapeFn(PD_INFER_SHAPE(shapes))
+    .SetInferDtypeFn(PD_INFER_DTYPE(dtypes));
+
+PD_BUILD_GRAD_OP(paddle_kernels_causal_conv1d)
+    .Inputs({PK_INPUTS, Grad("out"), Grad("final_states")})
+    .Outputs({Grad("x"), Grad("weight"), Grad("bias"), Grad("initial_states")})
+    .Attrs({PK_ATTRIBUTES})
+    .SetKernelFn(PD_KERNEL(backward_op));

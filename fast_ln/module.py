@@ -2,11 +2,10 @@
 
 from paddle import Tensor
 
-from paddle_kernels._registered import register, run_operator, runs_directly
+from paddle_kernels._extensions import open_library
+from paddle_kernels._registered import run_operator, runs_directly
 
-from . import _native  # type: ignore[attr-defined]
-
-register(__file__)
+_native = open_library(__name__, __file__)
 
 
 def fast_ln(x: Tensor, scale: Tensor, bias: Tensor, epsilon: float) -> list[Tensor]:

@@ -1,9 +1,8 @@
 """The rotary embedding, without autograd. paddle_kernels has the differentiable forms."""
 
-from paddle_kernels._registered import register
-
-from ._native import rotate
+from paddle_kernels._extensions import open_library
 
 __all__ = ["rotate"]
 
-register(__file__)
+_native = open_library(__name__, __file__)
+rotate = _native.rotate

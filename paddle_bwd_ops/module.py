@@ -7,26 +7,30 @@ from importlib.util import find_spec
 
 import paddle
 from paddle import Tensor
+from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
 
-from paddle_kernels._registered import register, run_operator
+from paddle_kernels._extensions import open_library
+from paddle_kernels._registered import run_operator
 
-from . import _native  # type: ignore[attr-defined]
+_native = open_library(__name__, __file__)
 
 # PaddleNLP's paddlenlp_ops registers a flash_attn_bwd too, and Paddle aborts at a second one.
 _REGISTERED_AS = {"flash_attn_bwd": "paddle_kernels_flash_attn_bwd"}
 
 
+def _register_flash_attn_bwd(name: str) -> None:
+    _native.register_flash_attn_bwd(name)
+    load_op_meta_info_and_register_op(_native.__file__)
+
+
 @cache
 def register_former_name() -> None:
     """Lets graphs that name the operator flash_attn_bwd load. Excludes importing paddlenlp_ops."""
-    _native.register_flash_attn_bwd("flash_attn_bwd")
-    register(__file__)
+    _register_flash_attn_bwd("flash_attn_bwd")
 
 
-_native.register_flash_attn_bwd(_REGISTERED_AS["flash_attn_bwd"])
-if "paddlenlp_ops" in sys.modules or find_spec("paddlenlp_ops"):
-    register(__file__)
-else:
+_register_flash_attn_bwd(_REGISTERED_AS["flash_attn_bwd"])
+if "paddlenlp_ops" not in sys.modules and not find_spec("paddlenlp_ops"):
     register_former_name()
 
 

@@ -1,7 +1,37 @@
 """Fast norm, convolution, scan and attention operators for Paddle, on GPU and CPU."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ._extensions import load as load
+    from .attention_reference import rotary_embedding_cached_ref as rotary_embedding_cached_ref
+    from .attention_reference import rotary_embedding_ref as rotary_embedding_ref
+    from .attention_reference import scaled_causal_softmax_ref as scaled_causal_softmax_ref
+    from .attention_reference import scaled_masked_softmax_ref as scaled_masked_softmax_ref
+    from .conv import causal_conv1d_fn as causal_conv1d_fn
+    from .conv import causal_conv1d_update as causal_conv1d_update
+    from .layers import LayerNorm as LayerNorm
+    from .layers import RMSNorm as RMSNorm
+    from .mamba import mamba_inner_fn as mamba_inner_fn
+    from .norm import layer_norm as layer_norm
+    from .norm import rms_norm as rms_norm
+    from .patching import Patched as Patched
+    from .patching import patch as patch
+    from .reference import causal_conv1d_ref as causal_conv1d_ref
+    from .reference import causal_conv1d_update_ref as causal_conv1d_update_ref
+    from .reference import layer_norm_ref as layer_norm_ref
+    from .reference import mamba_inner_ref as mamba_inner_ref
+    from .reference import rms_norm_ref as rms_norm_ref
+    from .reference import selective_scan_ref as selective_scan_ref
+    from .reference import selective_state_update_ref as selective_state_update_ref
+    from .ring_attention import enable_ring_attention as enable_ring_attention
+    from .rope import rotary_embedding as rotary_embedding
+    from .rope import rotary_embedding_cached as rotary_embedding_cached
+    from .scan import selective_scan_fn as selective_scan_fn
+    from .scan import selective_state_update as selective_state_update
+    from .softmax import scaled_causal_softmax as scaled_causal_softmax
+    from .softmax import scaled_masked_softmax as scaled_masked_softmax
 
 __version__ = "0.1.0"
 
@@ -22,6 +52,9 @@ _MODULES = {
     "rotary_embedding": "rope",
     "rotary_embedding_cached": "rope",
     "enable_ring_attention": "ring_attention",
+    "patch": "patching",
+    "Patched": "patching",
+    "load": "_extensions",
     "rms_norm_ref": "reference",
     "layer_norm_ref": "reference",
     "causal_conv1d_ref": "reference",

@@ -1,17 +1,86 @@
-"""Imports an installed extension, or says how to get it."""
+"""Finds, checks and loads the extensions."""
 
+import sys
 from importlib import import_module
-from importlib.util import find_spec
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
+from pathlib import Path
 from types import ModuleType
+from typing import Any
+
+from .builder.extensions import EXTENSIONS
+from .builder.record import LIBRARY, Record
+
+REBUILD = "python -m paddle_kernels rebuild"
+
+
+def installed_folder(name: str) -> Path | None:
+    spec = find_spec(name)
+    # In a checkout, a source folder of the same name passes for a package without an origin.
+    return Path(spec.origin).parent if spec and spec.origin else None
+
+
+def load(name: str) -> ModuleType:
+    """Imports an extension, and first compiles it into the user's cache if it is not installed."""
+    if name not in EXTENSIONS:
+        raise ValueError(f"load: name must be one of {', '.join(EXTENSIONS)}, got {name!r}")
+    if installed_folder(name):
+        return import_module(name)
+    return _import_from(name, EXTENSIONS[name].module)
 
 
 def require(name: str) -> ModuleType:
-    spec = find_spec(name)
-    # In a checkout, a source folder of the same name passes for a package without an origin.
-    if spec is None or spec.origin is None:
+    _require_installed(name)
+    return import_module(name)
+
+
+def on_first_use(module: str) -> Any:
+    """Stands in for an installed extension, or its `_native`, until an attribute is read.
+
+    PaddleNLP imports Mamba's operators whatever the model, and hides their import errors. So they
+    must not compile, or refuse an incompatible Paddle, before they are called.
+    """
+    _require_installed(module.partition(".")[0])
+
+    class Deferred:
+        def __getattr__(self, attribute: str) -> Any:
+            if attribute.startswith("__"):
+                raise AttributeError(attribute)
+            loaded = import_module(module)
+            self.__dict__ = vars(loaded)  # Later reads cost no more than the module's own.
+            return getattr(loaded, attribute)
+
+    return Deferred()
+
+
+def open_library(name: str, module_file: str) -> Any:
+    """Loads an extension's compiled part, and registers its operators with Paddle."""
+    from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
+
+    library = Path(module_file).with_name(LIBRARY)
+    if not library.exists():
+        from .builder.jit import compiled_library
+
+        library = compiled_library(EXTENSIONS[name])
+    elif mismatch := Record.of(library).mismatch():
+        raise ImportError(f"{name} was {mismatch}. Run: {REBUILD}", name=name)
+    native = _import_from(f"{name}._native", library)
+    load_op_meta_info_and_register_op(str(library))
+    return native
+
+
+def _require_installed(name: str) -> None:
+    if not installed_folder(name):
         raise ImportError(
-            f"the {name} extension is not installed; in the paddle-kernels checkout, run: "
-            f"python setup_ops.py install --only {name}",
+            f"the {name} extension is not installed. Call paddle_kernels.load({name!r}) first, or "
+            f"in the paddle-kernels checkout run: python setup_ops.py install --only {name}",
             name=name,
         )
-    return import_module(name)
+
+
+def _import_from(name: str, path: Path) -> ModuleType:
+    spec = spec_from_file_location(name, path)
+    assert spec and spec.loader
+    module = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    sys.modules[name] = module
+    return module

@@ -6,10 +6,11 @@ from paddle.autograd import PyLayer, PyLayerContext
 
 from ._activation import is_silu
 from ._autograd import as_dtype, needs_gradient, restore, save, select_gradients
-from ._extensions import require
+from ._extensions import on_first_use, require
 from ._layout import in_layout_of
+from ._registered import or_placeholder, run_operator
 
-_kernels = require("causal_conv1d_cuda_pd")
+_kernels = on_first_use("causal_conv1d_cuda_pd")
 
 
 class _CausalConv1d(PyLayer):
@@ -36,6 +37,7 @@ class _CausalConv1d(PyLayer):
         return select_gradients(ctx, (dx, dweight, dbias, None, dinitial))
 
 
+@paddle.jit.not_to_static
 def causal_conv1d_fn(
     x: Tensor,
     weight: Tensor,
@@ -56,6 +58,11 @@ def causal_conv1d_fn(
         raise ValueError("causal_conv1d: return_final_states must be False when seq_idx is given")
     initial_states = as_dtype(initial_states, x.dtype)
     final_states = final_states_out if return_final_states else None
+    if not paddle.in_dynamic_mode():
+        out, last = _in_graph(x, weight, bias, initial_states, seq_idx, return_final_states, silu)
+        if final_states is not None:
+            paddle.assign(as_dtype(last, final_states.dtype), final_states)
+        return (out, last) if return_final_states else out
     if return_final_states and final_states is None:
         final_states = _empty_states(x, weight)
     if not needs_gradient((x, weight, bias, initial_states)):
@@ -68,6 +75,23 @@ def causal_conv1d_fn(
         )  # They may be one buffer; the backward needs the old.
     buffer = {"buffer": final_states} if return_final_states else {}
     return _CausalConv1d.apply(buffer, silu, x, weight, bias, seq_idx, initial_states)
+
+
+def _in_graph(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    initial_states: Tensor | None,
+    seq_idx: Tensor | None,
+    has_final_states: bool,
+    silu: bool,
+) -> list[Tensor]:
+    require("causal_conv1d_cuda_pd")
+    inputs = {"x": x, "weight": weight, "bias": or_placeholder(bias)}
+    inputs |= {"initial_states": or_placeholder(initial_states), "seq_idx@OPTIONAL": seq_idx}
+    attributes = {"has_bias": bias is not None, "has_initial_states": initial_states is not None}
+    attributes |= {"has_final_states": bool(has_final_states), "silu": silu}
+    return run_operator("paddle_kernels_causal_conv1d", inputs, attributes, ("out", "final_states"))
 
 
 def _empty_states(x: Tensor, weight: Tensor) -> Tensor:

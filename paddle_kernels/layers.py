@@ -79,16 +79,24 @@ class LayerNorm(_Norm):
         self.bias = self._parameter(bias_attr, 0, is_bias=True)
 
     def forward(self, x: Tensor, residual: Tensor | None = None, gate: Tensor | None = None) -> Any:
-        axes, parameters = len(self.normalized_shape), (self.weight, self.bias, self.epsilon)
-        if list(x.shape[-axes:]) != self.normalized_shape:
-            raise ValueError(
-                f"LayerNorm: x must end in axes {self.normalized_shape}, got shape {list(x.shape)}"
-            )
-        if axes == 1:
-            return layer_norm(x, *parameters, residual=residual, gate=gate, **self.options)
-        x, residual, gate = (None if t is None else t.flatten(-axes) for t in (x, residual, gate))
-        results = layer_norm(x, *parameters, residual=residual, gate=gate, **self.options)
-        shape = [0] * (x.ndim - 1) + self.normalized_shape
-        return (
-            results.reshape(shape) if residual is None else tuple(t.reshape(shape) for t in results)
+        parameters = (self.weight, self.bias, self.epsilon)
+        return layer_norm_over(
+            self.normalized_shape, x, *parameters, residual=residual, gate=gate, **self.options
         )
+
+
+@paddle.jit.not_to_static
+def layer_norm_over(shape: Sequence[int], x: Tensor, *parameters: Any, **options: Any) -> Any:
+    """`layer_norm` over the last axes, which must have this shape."""
+    axes = len(shape)
+    if list(x.shape[-axes:]) != list(shape):
+        raise ValueError(f"LayerNorm: x must end in axes {list(shape)}, got shape {list(x.shape)}")
+    if axes == 1:
+        return layer_norm(x, *parameters, **options)
+    tensors = {k: options[k] for k in ("residual", "gate") if options.get(k) is not None}
+    flat = {name: tensor.flatten(-axes) for name, tensor in tensors.items()}
+    results = layer_norm(x.flatten(-axes), *parameters, **options | flat)
+    whole = [0] * (x.ndim - axes) + list(shape)
+    return (
+        tuple(t.reshape(whole) for t in results) if "residual" in flat else results.reshape(whole)
+    )

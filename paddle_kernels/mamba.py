@@ -5,53 +5,26 @@ convolution, delta and the scan's output again. Large tensors stay in the layout
 """
 
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from typing import NamedTuple
 
 import paddle
 from paddle import Tensor
 from paddle.autograd import PyLayer, PyLayerContext
 
 from ._autograd import as_dtype, needs_gradient, restore, save, select_gradients
-from ._extensions import require
+from ._extensions import on_first_use
 from ._layout import SWAP_LAST, is_channel_last
+from ._mamba_graph import mixer_in_graph
+from ._mamba_inputs import Inputs, Options, check_shapes
 from ._projection import Projection, add
 from ._selection import Selection
 
 _HALVES = (paddle.float16, paddle.bfloat16)
-_conv = require("causal_conv1d_cuda_pd")
-_scan = require("selective_scan_cuda_pd")._native
-
-
-class _Inputs(NamedTuple):
-    xz: Tensor
-    conv_weight: Tensor
-    conv_bias: Tensor | None
-    x_weight: Tensor
-    delta_weight: Tensor
-    out_weight: Tensor
-    A: Tensor
-    B: Tensor | None
-    C: Tensor | None
-    D: Tensor | None
-    delta_bias: Tensor | None
-    B_bias: Tensor | None
-    C_bias: Tensor | None
-    B_rms: Tensor | None
-    C_rms: Tensor | None
-    delta_rms: Tensor | None
-    seq_idx: Tensor | None
-
-
-@dataclass(frozen=True)
-class _Options:
-    delta_softplus: bool
-    inputs_first: bool
-    epsilon: float
+_conv = on_first_use("causal_conv1d_cuda_pd")
+_scan = on_first_use("selective_scan_cuda_pd._native")
 
 
 class _Mixer:
-    def __init__(self, inputs: _Inputs, options: _Options) -> None:
+    def __init__(self, inputs: Inputs, options: Options) -> None:
         self.inputs, self.options = inputs, options
         self.channels = inputs.A.shape[0]
         self.x, self.z = self._halves(inputs.xz)
@@ -74,7 +47,7 @@ class _Mixer:
         y, _, checkpoints = _scan.scan_forward(*self._scan_inputs(projected), False, for_backward)
         return self.out_proj.apply(y).transpose(SWAP_LAST), projected, checkpoints
 
-    def backward(self, dout: Tensor, projected: Tensor, checkpoints: Tensor | None) -> _Inputs:
+    def backward(self, dout: Tensor, projected: Tensor, checkpoints: Tensor | None) -> Inputs:
         inputs, channel_last = self.inputs, is_channel_last(self.u)
         dout = dout.transpose(SWAP_LAST)
         dxz = _empty_in_layout(inputs.xz, channel_last)
@@ -111,7 +84,7 @@ class _Mixer:
         )
         if not dx._is_shared_buffer_with(dxz):  # With FLAGS_use_stride_kernel off, slices copy.
             dxz = paddle.concat([dx, dz], 1)
-        return _Inputs(
+        return Inputs(
             *(dxz, dconv_weight, dconv_bias, dx_weight, ddelta_weight, dout_weight, dA, dB, dC),
             *(dD, ddelta_bias, dB_bias, dC_bias, dB_rms, dC_rms, ddelta_rms, None),
         )
@@ -139,9 +112,15 @@ def _empty_in_layout(model: Tensor, channel_last: bool) -> Tensor:
 
 def _amp_dtype() -> paddle.dtype | None:
     tracer = paddle.base.framework._dygraph_tracer()
-    if tracer._amp_level == paddle.base.core.AmpLevel.O0:
+    if tracer is None or tracer._amp_level == paddle.base.core.AmpLevel.O0:
         return None
     return getattr(paddle, tracer._amp_dtype)
+
+
+def _is_on_gpu(tensor: Tensor) -> bool:
+    if paddle.in_dynamic_mode():
+        return bool(tensor.place.is_gpu_place())
+    return bool(paddle.get_device().startswith("gpu"))
 
 
 def _without_amp() -> AbstractContextManager[None]:
@@ -150,9 +129,9 @@ def _without_amp() -> AbstractContextManager[None]:
 
 class _MambaInner(PyLayer):
     @staticmethod
-    def forward(ctx: PyLayerContext, options: _Options, *inputs: Tensor) -> Tensor:
+    def forward(ctx: PyLayerContext, options: Options, *inputs: Tensor) -> Tensor:
         ctx.options = options
-        out, projected, checkpoints = _Mixer(_Inputs(*inputs), options).forward(for_backward=True)
+        out, projected, checkpoints = _Mixer(Inputs(*inputs), options).forward(for_backward=True)
         save(ctx, inputs, projected, checkpoints)
         return out
 
@@ -160,10 +139,11 @@ class _MambaInner(PyLayer):
     def backward(ctx: PyLayerContext, dout: Tensor) -> tuple[Tensor, ...]:
         *inputs, projected, checkpoints = restore(ctx)
         with _without_amp():
-            gradients = _Mixer(_Inputs(*inputs), ctx.options).backward(dout, projected, checkpoints)
+            gradients = _Mixer(Inputs(*inputs), ctx.options).backward(dout, projected, checkpoints)
         return select_gradients(ctx, gradients)
 
 
+@paddle.jit.not_to_static
 def mamba_inner_fn(
     xz: Tensor,
     conv1d_weight: Tensor,
@@ -195,10 +175,10 @@ def mamba_inner_fn(
     """
     out_dtype = _amp_dtype() or xz.dtype
     # Paddle's CPU matmul has no half precision.
-    dtype = out_dtype if xz.place.is_gpu_place() or out_dtype not in _HALVES else paddle.float32
-    options = _Options(delta_softplus, is_paddle_linear, b_c_dt_rms_eps)
+    dtype = out_dtype if _is_on_gpu(xz) or out_dtype not in _HALVES else paddle.float32
+    options = Options(delta_softplus, is_paddle_linear, b_c_dt_rms_eps)
     with _without_amp():
-        inputs = _Inputs(
+        inputs = Inputs(
             xz=as_dtype(xz, dtype),
             conv_weight=conv1d_weight.flatten(1),
             conv_bias=conv1d_bias,
@@ -218,8 +198,10 @@ def mamba_inner_fn(
             delta_rms=as_dtype(dt_rms_weight, dtype),
             seq_idx=seq_idx,
         )
-        _check_shapes(inputs, is_paddle_linear)
-        if needs_gradient(inputs):
+        check_shapes(inputs, is_paddle_linear)
+        if not paddle.in_dynamic_mode():
+            out = mixer_in_graph(inputs, options)
+        elif needs_gradient(inputs):
             out = _MambaInner.apply(options, *inputs)
         else:
             with paddle.no_grad():
@@ -227,32 +209,3 @@ def mamba_inner_fn(
         if out_proj_bias is not None:
             out = out + as_dtype(out_proj_bias, dtype)
         return as_dtype(out, out_dtype)
-
-
-def _check_shapes(inputs: _Inputs, inputs_first: bool) -> None:
-    """Checks what no kernel sees whole; slicing would hide these mistakes."""
-
-    def require_that(holds: bool, name: str, expected: str, tensor: Tensor) -> None:
-        if not holds:
-            shape = list(tensor.shape)
-            raise ValueError(f"mamba_inner_fn: {name} must be {expected}, got shape {shape}")
-
-    require_that(inputs.A.ndim == 2, "A", "(channels, states)", inputs.A)
-    channels, states = inputs.A.shape
-    holds = inputs.xz.ndim == 3 and inputs.xz.shape[1] == 2 * channels
-    require_that(holds, "xz", f"(batch, {2 * channels}, length)", inputs.xz)
-    order = -1 if inputs_first else 1
-    for name, weight, axis in (
-        ("x_proj_weight", inputs.x_weight, 1),
-        ("delta_proj_weight", inputs.delta_weight, 0),
-        ("out_proj_weight", inputs.out_weight, 1),
-    ):
-        role = "inputs" if axis else "outputs"
-        holds = weight.ndim == 2 and weight.shape[::order][axis] == channels
-        require_that(holds, name, f"a matrix with {channels} {role}", weight)
-    width = states * (2 if inputs.A.is_complex() else 1)
-    least = inputs.delta_weight.shape[::order][1] + width * (
-        (inputs.B is None) + (inputs.C is None)
-    )
-    holds = inputs.x_weight.shape[::order][0] >= least
-    require_that(holds, "x_proj_weight", f"a matrix with at least {least} outputs", inputs.x_weight)

@@ -1,13 +1,16 @@
 """The selective scan, and its single step for decoding."""
 
+from collections.abc import Sequence
+
 import paddle
 from paddle import Tensor
 from paddle.autograd import PyLayer, PyLayerContext
 
 from ._autograd import as_dtype, needs_gradient, restore, save, select_gradients
-from ._extensions import require
+from ._extensions import on_first_use, require
+from ._registered import or_placeholder, run_operator
 
-_kernels = require("selective_scan_cuda_pd")._native
+_kernels = on_first_use("selective_scan_cuda_pd._native")
 
 
 class _SelectiveScan(PyLayer):
@@ -31,6 +34,7 @@ class _SelectiveScan(PyLayer):
         return select_gradients(ctx, results)
 
 
+@paddle.jit.not_to_static
 def selective_scan_fn(
     u: Tensor,
     delta: Tensor,
@@ -58,7 +62,9 @@ def selective_scan_fn(
     if mixed:
         u, delta, z = (as_dtype(tensor, paddle.float32) for tensor in (u, delta, z))
     inputs = (u, delta, A, B, C, D, z, delta_bias, initial_state, seq_idx)
-    if needs_gradient(inputs):
+    if not paddle.in_dynamic_mode():
+        out, last, _ = _in_graph(inputs, delta_softplus, reverse, return_last_state)
+    elif needs_gradient(inputs):
         options = {"softplus": delta_softplus, "reverse": reverse, "last": return_last_state}
         results = _SelectiveScan.apply(options, *inputs)
         out, last = results if return_last_state else (results, None)
@@ -67,6 +73,25 @@ def selective_scan_fn(
         out, last, _ = _kernels.scan_forward(*inputs, *flags)
     out = as_dtype(out, dtype)
     return (out, last) if return_last_state else out
+
+
+def _in_graph(
+    tensors: Sequence[Tensor | None], softplus: bool, reverse: bool, has_last_state: bool
+) -> list[Tensor]:
+    require("selective_scan_cuda_pd")
+    *floats, seq_idx = tensors
+    names = ("u", "delta", "A", "B", "C", "D", "z", "delta_bias", "initial_state")
+    inputs = dict(zip(names, map(or_placeholder, floats), strict=True))
+    attributes = {
+        "given": sum(1 << bit for bit, tensor in enumerate(floats[5:]) if tensor is not None),
+        "delta_softplus": bool(softplus),
+        "reverse": bool(reverse),
+        "has_last_state": bool(has_last_state),
+        "has_checkpoints": needs_gradient(floats),
+    }
+    outputs = ("out", "last_state", "checkpoints")
+    inputs["seq_idx@OPTIONAL"] = seq_idx
+    return run_operator("paddle_kernels_selective_scan", inputs, attributes, outputs)
 
 
 def selective_state_update(

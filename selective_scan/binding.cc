@@ -1,5 +1,6 @@
 #include "common/python.h"
 #include "selective_scan/scan.h"
+#include "selective_scan/scan_binding.h"
 
 namespace pk::binding {
 namespace {
@@ -52,13 +53,13 @@ class Scan {
   Tensor add_ungated() { return attach(p_.ungated, call_.empty_in_layout_of(in_.delta)); }
 
   Tensor add_last_state() {
-    return attach(p_.last_state, call_.empty(state_shape(), state_dtype()));
+    return attach(p_.last_state, call_.empty(state_shape(), state_dtype(in_.A.dtype())));
   }
 
   Tensor add_chunk_states() {
     const int64_t chunks = ceil_div(p_.length, PK_SCAN_CHUNK);
-    return attach(p_.chunk_states,
-                  call_.empty({p_.batch, p_.channels, chunks, 2 * p_.states}, state_dtype()));
+    return attach(p_.chunk_states, call_.empty({p_.batch, p_.channels, chunks, 2 * p_.states},
+                                               state_dtype(in_.A.dtype())));
   }
 
   Tensor add_checkpoints() {
@@ -108,7 +109,6 @@ class Scan {
   }
 
   bool is_complex() const { return in_.A.dtype() == DataType::COMPLEX64; }
-  DataType state_dtype() const { return is_complex() ? DataType::COMPLEX64 : DataType::FLOAT32; }
   Shape state_shape() const { return {p_.batch, p_.channels, p_.states}; }
 
   int64_t checkpoint_floats() const {
@@ -140,8 +140,6 @@ class Scan {
   pk_scan_params p_{};
 };
 
-using In = const Tensor&;
-
 Tensors fwd(In u, In delta, In A, In B, In C, In D, In z, In delta_bias, bool delta_softplus) {
   Scan scan("selective_scan.fwd", {u, delta, A, B, C, D, z, delta_bias, {}, {}, delta_softplus});
   const Tensor x = scan.add_chunk_states();
@@ -159,26 +157,6 @@ Tensors bwd(In u, In delta, In A, In B, In C, In D, In z, In delta_bias, In dout
   if (z.defined()) results.push_back(d.dz);
   if (recompute_out_z) results.push_back(d.out);
   return results;
-}
-
-Tensors scan_forward(In u, In delta, In A, In B, In C, In D, In z, In delta_bias, In initial_state,
-                     In seq_idx, bool delta_softplus, bool reverse, bool return_last_state,
-                     bool return_checkpoints) {
-  Scan scan("selective_scan",
-            {u, delta, A, B, C, D, z, delta_bias, initial_state, seq_idx, delta_softplus, reverse});
-  const Tensor last_state = return_last_state ? scan.add_last_state() : Tensor();
-  const Tensor checkpoints = return_checkpoints ? scan.add_checkpoints() : Tensor();
-  return {scan.forward(), last_state, checkpoints};
-}
-
-Tensors scan_backward(In u, In delta, In A, In B, In C, In D, In z, In delta_bias, In initial_state,
-                      In seq_idx, bool delta_softplus, bool reverse, In checkpoints, In dout,
-                      In dlast_state, In dz, bool recompute_out) {
-  Scan scan("selective_scan",
-            {u, delta, A, B, C, D, z, delta_bias, initial_state, seq_idx, delta_softplus, reverse});
-  scan.use_checkpoints(checkpoints);
-  const ScanGradients d = scan.backward(dout, dlast_state, dz, recompute_out);
-  return {d.du, d.ddelta, d.dA, d.dB, d.dC, d.dD, d.dz, d.ddelta_bias, d.dinitial_state, d.out};
 }
 
 Tensor state_update(In state, In x, In dt, In A, In B, In C, In D, In z, In dt_bias,
@@ -224,6 +202,26 @@ Tensor state_update(In state, In x, In dt, In A, In B, In C, In D, In z, In dt_b
 }
 
 }  // namespace
+
+Tensors scan_forward(In u, In delta, In A, In B, In C, In D, In z, In delta_bias, In initial_state,
+                     In seq_idx, bool delta_softplus, bool reverse, bool return_last_state,
+                     bool return_checkpoints) {
+  Scan scan("selective_scan",
+            {u, delta, A, B, C, D, z, delta_bias, initial_state, seq_idx, delta_softplus, reverse});
+  const Tensor last_state = return_last_state ? scan.add_last_state() : Tensor();
+  const Tensor checkpoints = return_checkpoints ? scan.add_checkpoints() : Tensor();
+  return {scan.forward(), last_state, checkpoints};
+}
+
+Tensors scan_backward(In u, In delta, In A, In B, In C, In D, In z, In delta_bias, In initial_state,
+                      In seq_idx, bool delta_softplus, bool reverse, In checkpoints, In dout,
+                      In dlast_state, In dz, bool recompute_out) {
+  Scan scan("selective_scan",
+            {u, delta, A, B, C, D, z, delta_bias, initial_state, seq_idx, delta_softplus, reverse});
+  scan.use_checkpoints(checkpoints);
+  const ScanGradients d = scan.backward(dout, dlast_state, dz, recompute_out);
+  return {d.du, d.ddelta, d.dA, d.dB, d.dC, d.dD, d.dz, d.ddelta_bias, d.dinitial_state, d.out};
+}
 
 PYBIND11_MODULE(_native, module) {
   using namespace pybind11::literals;

@@ -1,7 +1,9 @@
 """PaddleNLP's selective_scan_cuda_pd: the scan's kernels, without autograd."""
 
-import paddle  # noqa: F401  Its libraries must be loaded before ours.
-
-from ._native import bwd, fwd
+from paddle_kernels._extensions import open_library
 
 __all__ = ["bwd", "fwd"]
+
+_native = open_library(__name__, __file__)
+bwd = _native.bwd
+fwd = _native.fwd

@@ -5,6 +5,7 @@ import numpy as np
 import paddle
 import pytest
 
+from tests.checkout import Checkout, environment_without_us
 from tests.support import HAS_GPU
 
 # Or Paddle's fp32 matmuls around our kernels would round their inputs to 10 bits.
@@ -27,6 +28,16 @@ def gpu():
 @pytest.fixture
 def cpu():
     paddle.set_device("cpu")
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    return Checkout(tmp_path)
+
+
+@pytest.fixture
+def environment(tmp_path):
+    return environment_without_us(tmp_path / "environment")
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import signal
-import subprocess
 import sys
 import time
 
@@ -13,77 +12,21 @@ import paddle
 import pytest
 
 from paddle_kernels._extensions import require
-from paddle_kernels.builder.build import find_target
+from paddle_kernels.builder.build import Target, find_target
 from paddle_kernels.builder.cache import with_headers
 from paddle_kernels.builder.cutlass import CUTLASS_VERSION, cutlass_flags
-from paddle_kernels.builder.extensions import EXTENSIONS, PYTHON_PACKAGES, SOURCE_ROOT
+from paddle_kernels.builder.extensions import EXTENSIONS, SOURCE_ROOT
 from paddle_kernels.builder.install import install
 from paddle_kernels.builder.process import BuildError
-from paddle_kernels.builder.toolchain import Cuda, Toolchain, choose_architectures, find_cuda
-
-USE_FAST_LN = """
-import fast_ln, paddle
-y = fast_ln.fast_rms_norm(paddle.full([1, 4], 3.0), paddle.ones([4]), 0.0)[0]
-assert y.numpy().round(5).tolist() == [[1, 1, 1, 1]]
-print(fast_ln.__file__)
-"""
-
-
-class Checkout:
-    def __init__(self, folder):
-        self.root, self.site, self.log = folder / "my checkout", folder / "site", folder / "log"
-        for name in {"common", *PYTHON_PACKAGES, *(e.folder for e in EXTENSIONS.values())}:
-            shutil.copytree(SOURCE_ROOT / name, self.root / name)
-        shutil.copy(SOURCE_ROOT / "setup_ops.py", self.root)
-        compiler = folder / "g++"
-        compiler.write_text('#!/bin/sh\necho "$@" >> "$COMPILER_LOG"\nexec g++ "$@"\n')
-        compiler.chmod(0o755)
-        self.log.touch()
-        search = os.pathsep.join([str(self.site), *filter(None, [os.environ.get("PYTHONPATH")])])
-        self.env = os.environ | {
-            **dict.fromkeys(["CC", "CXX"], str(compiler)),
-            "COMPILER_LOG": str(self.log),
-            "PYTHONPATH": search,
-        }
-
-    def start(self, *arguments, **env):
-        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        return subprocess.Popen(
-            [sys.executable, *arguments],
-            cwd=self.root,
-            env=self.env | env,
-            start_new_session=True,
-            **options,
-        )
-
-    def start_install(self, *only, **env):
-        only = only or ["fast_ln"]
-        return self.start("setup_ops.py", "install", "--target", self.site, "--only", *only, **env)
-
-    def compiled(self):
-        """The C++ sources compiled since the last call."""
-        names = re.findall(r" -c .*?(\w+\.cc) ", self.log.read_text())
-        self.log.write_text("")
-        return sorted(names)
-
-    def installed(self):
-        files = (p for p in self.site.rglob("*") if p.is_file() and p.suffix != ".pyc")
-        return {path: path.read_bytes() for path in files}
-
-    def append(self, name, text):
-        with (self.root / name).open("a") as source:
-            source.write(text)
-
-
-def finish(process, succeeds=True):
-    output = process.communicate()[0]
-    assert (process.returncode == 0) == succeeds, output
-    return output
-
-
-@pytest.fixture
-def checkout(tmp_path):
-    return Checkout(tmp_path)
+from paddle_kernels.builder.record import Runtime
+from paddle_kernels.builder.toolchain import (
+    Cuda,
+    Toolchain,
+    choose_architectures,
+    find_cuda,
+    keep_servable,
+)
+from tests.checkout import USE_FAST_LN, finish
 
 
 def test_rebuilds_only_what_changed_and_survives_failures(checkout):
@@ -113,7 +56,11 @@ def test_rebuilds_only_what_changed_and_survives_failures(checkout):
         assert checkout.installed() == before
         (checkout.root / name).write_text(original)
 
-    finish(checkout.start_install("paddle_bwd_ops"))
+    # An extension that was not asked for is replaced only if its sources have changed.
+    assert "fast_ln" not in finish(checkout.start_install("fused_softmax"))
+    checkout.append("fast_ln/module.py", "# changed\n")
+    assert "Also replacing fast_ln" in finish(checkout.start_install("fused_softmax"))
+    assert (checkout.site / "fast_ln/__init__.py").read_text().endswith("# changed\n")
     record = next(checkout.site.glob("*.dist-info/RECORD")).read_text()
     listed = {checkout.site / line.split(",")[0] for line in record.splitlines()}
     assert listed == set(checkout.installed())
@@ -179,18 +126,49 @@ def test_architectures(setting, present, expected):
     assert choose_architectures(setting, present) == expected
 
 
+def test_bad_architecture():
+    with pytest.raises(BuildError, match="got 'Hopper'"):
+        choose_architectures("Hopper", [])
+
+
 @pytest.mark.parametrize(
-    "setting, message", [("Hopper", "got 'Hopper'"), ("6.1", "sm_70 or newer")]
+    "wanted, kept, warnings",
+    [
+        ((80, 90), (80, 90), []),
+        ((61, 80), (80,), ["sm_61 is dropped: the kernels need sm_70"]),
+        ((70, 80, 120), (80,), ["sm_70 is dropped: this nvcc", "sm_120 is dropped: this nvcc"]),
+        ((120,), (90,), ["sm_120 is dropped", "building for sm_90, whose PTX"]),
+    ],
 )
-def test_bad_architectures(setting, message):
-    with pytest.raises(BuildError, match=message):
-        choose_architectures(setting, [])
+def test_architectures_that_cannot_be_served_are_dropped(wanted, kept, warnings):
+    actual, told = keep_servable(wanted, [61, 75, 80, 90])
+    assert actual == kept
+    assert all(text.startswith(start) for text, start in zip(told, warnings, strict=True))
+
+
+def test_no_architecture_left():
+    with pytest.raises(BuildError, match=r"no architecture is left \(sm_61 is dropped"):
+        keep_servable([61], [61, 80])
+
+
+@pytest.mark.parametrize("paddle_cuda, warns", [("12.9", False), ("11.8", True)])
+def test_warnings_of_a_build(tmp_path, paddle_cuda, warns):
+    toolchain = Toolchain(("c++",), "", Cuda(tmp_path, "release 12.6, V12.6.85", (75, 90)))
+    target = Target(Runtime("3.3.1", "", paddle_cuda, "3.11"), "", toolchain)
+    dropped, *others = target.warnings(EXTENSIONS.values())
+    assert dropped.startswith("sm_75 is dropped for paddle_bwd_ops")
+    assert ["toolkit is CUDA 12.6, but Paddle was built with 11.8" in w for w in others] == [
+        True
+    ] * warns
+    assert target.record(EXTENSIONS["paddle_bwd_ops"]).architectures == [90]
+    assert target.record(EXTENSIONS["fused_ln"]).architectures == [75, 90]
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 def test_architectures_come_from_paddles_gpus(monkeypatch):
     monkeypatch.delenv("PADDLE_CUDA_ARCH_LIST", raising=False)
     monkeypatch.setattr(paddle, "is_compiled_with_cuda", lambda: True)
+    monkeypatch.setattr(paddle.version, "cuda", lambda: "12.6")
     monkeypatch.setattr(paddle.device.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(paddle.device.cuda, "get_device_capability", [(9, 0), (8, 6)].__getitem__)
     assert find_target().description.endswith("(CPU, sm_86, sm_90)")

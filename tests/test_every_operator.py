@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import replace
-from itertools import combinations
 
 import numpy as np
 import paddle
@@ -10,8 +9,9 @@ import pytest
 from paddle.distributed.fleet.utils import recompute
 
 import paddle_kernels as pk
-from tests import cases
+from tests.operators import EACH_OPERATOR, KERNELS, OPERATORS, prepare, results_of, subsets
 from tests.support import (
+    TOLERANCE,
     Input,
     as_list,
     assert_equal,
@@ -22,86 +22,6 @@ from tests.support import (
     to_numpy,
     trainable,
 )
-
-
-def conv_case(rng, shape, layout):
-    return cases.conv(rng, shape, layout=layout) | cases.conv_states(rng, shape, 4)
-
-
-def scan_case(rng, shape, layout):
-    initial = cases.numbers(rng, (*shape[:2], 16))
-    return cases.scan(rng, shape, layout=layout) | {
-        "initial_state": initial,
-        "return_last_state": True,
-    }
-
-
-def fused_norm_case(rng, shape, _):
-    return cases.norm(rng, shape) | cases.fusions(rng, shape, residual="float32", gate="before")
-
-
-def softmax_case(rng, shape, layout):
-    x = Input(rng.standard_normal(shape), layout=layout)
-    return {"x": x, "mask": Input(rng.standard_normal(shape[2]), frozen=True), "scale": 0.7}
-
-
-def rope_case(rng, shape, _):
-    q, k = (Input(rng.standard_normal((*shape, 8))) for _ in range(2))
-    return {"x": q, "k": k, "freqs": Input(rng.uniform(-9, 9, (shape[0], 4)), frozen=True)}
-
-
-def rotate_pair(function):
-    return lambda x, k, freqs: function((x, k), freqs)
-
-
-# name: (function, reference, arguments for a shape and layout, optional tensors)
-OPERATORS = {
-    "rms_norm": (
-        pk.rms_norm,
-        pk.rms_norm_ref,
-        lambda r, s, _: cases.norm(r, s, centered=False),
-        [],
-    ),
-    "layer_norm": (pk.layer_norm, pk.layer_norm_ref, lambda r, s, _: cases.norm(r, s), []),
-    "fused_norm": (
-        pk.layer_norm,
-        pk.layer_norm_ref,
-        fused_norm_case,
-        ["weight", "bias", "residual", "gate"],
-    ),
-    "conv": (pk.causal_conv1d_fn, pk.causal_conv1d_ref, conv_case, ["bias", "initial_states"]),
-    "scan": (
-        *(pk.selective_scan_fn, pk.selective_scan_ref, scan_case),
-        ["D", "z", "delta_bias", "initial_state"],
-    ),
-    "mamba": (
-        *(pk.mamba_inner_fn, pk.mamba_inner_ref, lambda r, s, x: cases.mamba(r, s, layout=x)),
-        ["conv1d_bias", "out_proj_bias", "D", "delta_bias"],
-    ),
-    "softmax": (pk.scaled_masked_softmax, pk.scaled_masked_softmax_ref, softmax_case, []),
-    "rope": (rotate_pair(pk.rotary_embedding), rotate_pair(pk.rotary_embedding_ref), rope_case, []),
-}
-KERNELS = [name for name in OPERATORS if name != "mamba"]
-EACH_OPERATOR = pytest.mark.parametrize("name", OPERATORS)
-
-
-def subsets(items):
-    return [set(chosen) for size in range(len(items) + 1) for chosen in combinations(items, size)]
-
-
-def results_of(function, arguments, cotangents):
-    outputs = as_list(function(**arguments))
-    paddle.autograd.backward(outputs, cotangents)
-    return {f"output {i}": output for i, output in enumerate(outputs)} | {
-        name: leaf.grad for name, leaf in trainable(arguments).items()
-    }
-
-
-def prepare(name, rng, shape=(2, 8, 40), layout="last"):
-    function, _, make, _ = OPERATORS[name]
-    inputs = make(rng, shape, layout)
-    outputs = as_list(function(**tensors(inputs)))
-    return function, inputs, [random_like(output, rng).tensor() for output in outputs]
 
 
 @pytest.mark.parametrize("name", ["fused_norm", "conv", "scan", "mamba"])
@@ -240,24 +160,54 @@ def test_side_stream(gpu, rng, name):
 
 
 @pytest.mark.parametrize("name", KERNELS)
-def test_cuda_graph_replays_on_new_data(gpu, rng, name):
+def test_cuda_graph_replays_both_passes_on_new_data(gpu, rng, name):
     from paddle.device.cuda.graphs import CUDAGraph
 
-    function, inputs, _ = prepare(name, rng, (1, 64, 2000), "first")
-    arguments, fresh = tensors(inputs), tensors(OPERATORS[name][2](rng, (1, 64, 2000), "first"))
-    with paddle.no_grad():
-        graph = CUDAGraph()
-        graph.capture_begin()
+    def both_passes(arguments):
         outputs = as_list(function(**arguments))
-        graph.capture_end()
+        return [*outputs, *gradients(outputs, arguments, cotangents).values()]
+
+    function, inputs, cotangents = prepare(name, rng, (1, 64, 2000), "first")
+    arguments, fresh = tensors(inputs), tensors(OPERATORS[name][2](rng, (1, 64, 2000), "first"))
+    graph = CUDAGraph()
+    graph.capture_begin()
+    results = both_passes(arguments)
+    graph.capture_end()
+    with paddle.no_grad():
         for key, tensor in arguments.items():
             if isinstance(tensor, paddle.Tensor):
-                paddle.assign(fresh[key], tensor)
-        graph.replay()
-        paddle.device.synchronize()
-        for pair in zip(outputs, as_list(function(**fresh)), strict=True):
-            assert_equal(*pair)
-        graph.reset()
+                paddle.assign(fresh[key].detach(), tensor.detach())
+    graph.replay()
+    paddle.device.synchronize()
+    for pair in zip(results, both_passes(fresh), strict=True):
+        assert_equal(*pair)
+    graph.reset()
+
+
+@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("level", ["O1", "O2"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_amp(gpu, rng, name, level, dtype):
+    """The activations come out of a matmul in half precision; O2 also casts the parameters."""
+    function, reference, make, _ = OPERATORS[name]
+    inputs = make(rng, (2, 8, 40), "first")
+    activations = {"x", "k", "gate", "u", "delta", "B", "C", "z"} & set(inputs)
+    parameters = {"weight", "bias", "A", "D", "delta_bias"} & set(inputs)
+    for key in activations | (parameters if level == "O2" else set()):
+        rounded = replace(inputs[key], dtype=dtype)
+        inputs[key] = rounded if level == "O2" else replace(rounded, dtype="float32")
+    if "initial_states" in inputs:
+        inputs["initial_states"].values = Input(inputs["initial_states"].values, dtype).values
+
+    @paddle.amp.auto_cast(level=level, dtype=dtype)
+    def with_amp(**arguments):
+        for key in activations:
+            identity = Input(np.eye(arguments[key].shape[-1]), frozen=True).tensor()
+            arguments[key] = paddle.matmul(arguments[key], identity)
+            assert arguments[key].dtype == getattr(paddle, dtype)
+        return function(**arguments)
+
+    check(with_amp, reference, inputs, rng, 3 * TOLERANCE[dtype])
 
 
 @pytest.mark.parametrize("name", KERNELS)
@@ -269,6 +219,8 @@ def test_device_follows_the_tensor(gpu, rng, name):
     on_cpu = tensors(inputs)
     paddle.set_device("gpu")
     assert all(out.place.is_cpu_place() for out in as_list(function(**on_cpu)))
+    if name == "causal_softmax":
+        return
     second = list(inputs)[1]
     with pytest.raises(ValueError, match=r"must be on Place\(gpu:0\) like"):
         function(**on_gpu | {second: on_cpu[second]})

@@ -9,31 +9,11 @@ import paddle
 import paddlenlp
 import pytest
 import selective_scan_cuda_pd
-from paddlenlp import transformers
 
 import fast_ln
 import fused_ln
+from tests.models import MODELS, VOCABULARY, build, generate, logits_of, train
 from tests.support import assert_close
-
-VOCABULARY = 97
-COMMON = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 2}
-TRANSFORMER = COMMON | {"intermediate_size": 48, "num_attention_heads": 4}
-GROUPED = TRANSFORMER | {"num_key_value_heads": 2}
-GPT = TRANSFORMER | {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-JAMBA = GROUPED | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1}
-FUSED = ["use_fused_rms_norm"]
-MIXER = ["causal_conv1d_fwd", "causal_conv1d_bwd", "scan_forward", "scan_backward"]
-
-# name: (model, settings, the switches that enable the kernels, the operators that must then run)
-MODELS = {
-    "llama": ("Llama", GROUPED, FUSED, ["fused_rms_norm"]),
-    "llama-fast": ("Llama", GROUPED, [*FUSED, "use_fast_layer_norm"], ["fast_rms_norm"]),
-    "qwen2": ("Qwen2", GROUPED, FUSED, ["fused_rms_norm"]),
-    "gemma": ("Gemma", GROUPED | {"head_dim": 8}, FUSED, ["fused_rms_norm"]),
-    "gpt": ("GPT", GPT, ["use_fast_layer_norm"], ["fast_ln"]),
-    "mamba": ("Mamba", COMMON | {"use_bias": True}, [], MIXER),
-    "jamba": ("Jamba", JAMBA, ["use_mamba_kernels"], MIXER),
-}
 
 
 @pytest.fixture
@@ -56,37 +36,11 @@ def calls(monkeypatch):
     return counts
 
 
-def build(name, kernels):
-    family, settings, switches, _ = MODELS[name]
-    config = getattr(transformers, f"{family}Config")(**settings)
-    config.use_fast_layer_norm = False  # Llama reads it, but its config does not define it.
-    for switch in switches:
-        setattr(config, switch, kernels)
-    return getattr(transformers, f"{family}ForCausalLM")(config)
-
-
 def disable_mamba_kernels(monkeypatch):
     """Mamba has no switch: it uses the kernels whenever they import."""
     modeling = import_module("paddlenlp.transformers.mamba.modeling")
     assert modeling.is_fast_path_available
     monkeypatch.setattr(modeling, "is_fast_path_available", False)
-
-
-def logits_of(model, ids):
-    return model(input_ids=ids, return_dict=True).logits
-
-
-def train(model, ids):
-    model.train()
-    optimizer, losses = paddle.optimizer.SGD(0.2, parameters=model.parameters()), []
-    for _ in range(5):
-        logits = logits_of(model, ids[:, :-1])
-        loss = paddle.nn.functional.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten())
-        loss.backward()
-        optimizer.step()
-        optimizer.clear_grad()
-        losses.append(float(loss))
-    return losses
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -136,14 +90,9 @@ def test_same_generation(device, rng, calls, monkeypatch, name):
     plain.set_state_dict(ours.state_dict())
     ids = paddle.to_tensor(rng.integers(3, VOCABULARY, (2, 7)))
 
-    def generate(model):
-        model.eval()
-        options = {"max_new_tokens": 6, "decode_strategy": "greedy_search", "use_cache": True}
-        return model.generate(ids, attention_mask=paddle.ones_like(ids), **options)
-
-    tokens, scores = generate(ours)
+    tokens, scores = generate(ours, ids)
     assert calls["state_update" if "amba" in name else MODELS[name][3][0]]
     disable_mamba_kernels(monkeypatch)
-    expected_tokens, expected_scores = generate(plain)
+    expected_tokens, expected_scores = generate(plain, ids)
     assert tokens.tolist() == expected_tokens.tolist()
     assert_close(scores, expected_scores)

@@ -5,15 +5,16 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .cache import compile_kernel, digest, refresh, with_headers
+from .cache import compile_kernel, digest, refresh, sources_digest, with_headers
 from .extensions import SOURCE_ROOT, Extension
-from .process import BuildError, run
+from .process import BuildError, run, tell
+from .record import Record, Runtime
 from .toolchain import Toolchain, find_cuda, find_toolchain
 
 _CHILD = Path(__file__).with_name("paddle_extension.py")
@@ -25,38 +26,78 @@ _COMPILER_SETTINGS = ("CC", "CXX", "CFLAGS", "CXXFLAGS", "CPPFLAGS", "LDFLAGS")
 class Target:
     """The Paddle to build for."""
 
-    description: str
+    runtime: Runtime
     location: str
     toolchain: Toolchain
 
+    @property
+    def description(self) -> str:
+        architectures = self.toolchain.cuda.architectures if self.toolchain.cuda else ()
+        devices = ", ".join(["CPU", *(f"sm_{sm}" for sm in architectures)])
+        return f"Paddle {self.runtime.paddle} ({devices})"
 
-def find_target() -> Target:
+    def record(self, extension: Extension) -> Record:
+        cuda = self.toolchain.serving(extension).cuda
+        toolkit, architectures = (cuda.release, [*cuda.architectures]) if cuda else (None, [])
+        return Record(self.runtime, toolkit, architectures, sources_digest(extension))
+
+    def settings(self, extension: Extension) -> list[object]:
+        """All but the sources that decides what an extension compiles to."""
+        toolchain = self.toolchain.serving(extension)
+        commands = [toolchain.command(source) for source in toolchain.kernel_sources(extension)]
+        flags = [os.environ.get(name) for name in _COMPILER_SETTINGS]
+        return [self.runtime, self.location, toolchain, commands, flags, _CHILD.read_bytes()]
+
+    def warnings(self, extensions: Iterable[Extension]) -> list[str]:
+        warnings, cuda = self.toolchain.warnings(extensions), self.toolchain.cuda
+        if cuda and cuda.release.split(".")[0] != str(self.runtime.cuda).split(".")[0]:
+            warnings.append(
+                f"the toolkit is CUDA {cuda.release}, but Paddle was built with "
+                f"{self.runtime.cuda}; the driver must support both. CUDA_HOME selects another"
+            )
+        return warnings
+
+    def warn(self, extensions: Iterable[Extension]) -> None:
+        for warning in self.warnings(extensions):
+            tell(f"warning: {warning}")
+
+
+def import_paddle() -> Any:
     try:
         import paddle
     except ImportError as error:
         raise BuildError(
             f"Paddle does not import ({error}). Install paddlepaddle or paddlepaddle-gpu first."
         ) from None
-    cuda, devices = None, "CPU"
-    if paddle.is_compiled_with_cuda() and not paddle.is_compiled_with_rocm():
-        gpus = range(paddle.device.cuda.device_count())
-        capabilities = map(paddle.device.cuda.get_device_capability, gpus)
-        cuda = find_cuda(10 * major + minor for major, minor in capabilities)
-        devices += "".join(f", sm_{sm}" for sm in cuda.architectures)
-    description = f"Paddle {paddle.__version__} ({devices})"
-    return Target(description, f"{paddle.__file__}@{paddle.version.commit}", find_toolchain(cuda))
+    return paddle
+
+
+def gpu_architectures() -> list[int]:
+    cuda = import_paddle().device.cuda
+    capabilities = map(cuda.get_device_capability, range(cuda.device_count()))
+    return [10 * major + minor for major, minor in capabilities]
+
+
+def find_target() -> Target:
+    location, runtime = import_paddle().__file__, Runtime.current()
+    cuda = find_cuda(gpu_architectures()) if runtime.cuda else None
+    return Target(runtime, location, find_toolchain(cuda))
 
 
 def build(
-    extensions: Sequence[Extension], target: Target, build_dir: Path, jobs: int
+    extensions: Sequence[Extension],
+    target: Target,
+    build_dir: Path,
+    jobs: int,
+    progress: Callable[[str], None],
 ) -> dict[Extension, Path]:
-    """Returns each extension's shared library."""
+    """Returns each extension's shared library, which has its record beside it."""
     sources_of = target.toolchain.kernel_sources
     started = time.monotonic()
     pool = ThreadPoolExecutor(jobs)
     try:
-        sources = dict.fromkeys(s for e in extensions for s in sources_of(e))
-        objects = {s: pool.submit(compile_kernel, s, target.toolchain, build_dir) for s in sources}
+        sources = target.toolchain.compilations(extensions).items()
+        objects = {s: pool.submit(compile_kernel, s, tools, build_dir) for s, tools in sources}
 
         # Queued after every kernel, so waiting for one cannot hold up the pool.
         def link(extension: Extension) -> tuple[Path, bool]:
@@ -74,7 +115,7 @@ def build(
                 outcome = (
                     f"built after {time.monotonic() - started:.0f} s" if rebuilt else "up to date"
                 )
-                print(f"[{len(libraries)}/{len(links)}] {extension.name}: {outcome}", flush=True)
+                progress(f"[{len(libraries)}/{len(links)}] {extension.name}: {outcome}")
         return libraries
     finally:
         pool.shutdown(cancel_futures=True)
@@ -83,7 +124,7 @@ def build(
 def _build_binding(
     extension: Extension, kernels: list[Path], target: Target, build_dir: Path
 ) -> tuple[Path, bool]:
-    cuda = target.toolchain.cuda
+    cuda = target.toolchain.serving(extension).cuda
     request = {
         "sources": list(map(str, extension.binding_sources())),
         "objects": list(map(str, kernels)),
@@ -98,8 +139,7 @@ def _build_binding(
         environment["CUDA_HOME"] = str(cuda.home)
         request["defines"] = ["-DPADDLE_WITH_CUDA", *cuda.defines]
         request["include_dirs"] = list(map(str, [SOURCE_ROOT, *cuda.include_dirs]))
-    flags = [environment.get(name) for name in _COMPILER_SETTINGS]
-    settings = digest([request, target, sys.version, flags])
+    settings = digest([request, target.settings(extension)])
     library = build_dir / "extensions" / f"{extension.name}-{settings}.so"
 
     def make() -> None:
@@ -108,5 +148,6 @@ def _build_binding(
             command = [sys.executable, str(_CHILD), json.dumps(request), str(library)]
             run(command, f"building {extension.name}", Path(scratch), environment)
 
-    inputs = [*with_headers(extension.binding_sources()), *kernels, _CHILD]
-    return library, refresh(library, inputs, make)
+    rebuilt = refresh(library, [*with_headers(extension.binding_sources()), *kernels], make)
+    target.record(extension).write(library)
+    return library, rebuilt

@@ -2,11 +2,13 @@
 
 import hashlib
 import re
+import shutil
+import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from .cutlass import cutlass_flags
-from .extensions import SOURCE_ROOT
+from .extensions import SOURCE_ROOT, Extension
 from .process import run
 from .toolchain import Toolchain
 
@@ -24,6 +26,10 @@ def with_headers(sources: Iterable[Path]) -> list[Path]:
             if header.is_file() and header not in found:
                 found.append(header)
     return found
+
+
+def sources_digest(extension: Extension) -> str:
+    return digest(path.read_bytes() for path in with_headers(extension.all_sources()))
 
 
 def refresh(product: Path, inputs: Iterable[Path], make: Callable[[], object]) -> bool:
@@ -45,10 +51,14 @@ def compile_kernel(source: Path, toolchain: Toolchain, build_dir: Path) -> Path:
     command = [*toolchain.command(source), *cutlass_flags(inputs, build_dir)]
     settings = digest([source, command, toolchain.version(source)])
     product = build_dir / "kernels" / f"{source.stem}-{settings}.o"
-    purpose = f"compiling {source.relative_to(SOURCE_ROOT)}"
-    refresh(
-        product,
-        inputs,
-        lambda: run([*command, "-c", source, "-o", product], purpose),
-    )
+    launcher = ["ccache"] if shutil.which("ccache") else []
+
+    def make() -> None:
+        # Elsewhere first: the compiler of a killed build may still be writing its own.
+        with tempfile.TemporaryDirectory(dir=product.parent) as scratch:
+            purpose = f"compiling {source.relative_to(SOURCE_ROOT)}"
+            run([*launcher, *command, "-c", source, "-o", Path(scratch, "kernel.o")], purpose)
+            Path(scratch, "kernel.o").replace(product)
+
+    refresh(product, inputs, make)
     return product

@@ -3,7 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-SOURCE_ROOT = Path(__file__).resolve().parents[2]
+PACKAGE_ROOT = Path(__file__).resolve().parents[2]  # The checkout, or site-packages.
+SHIPPED_SOURCES = Path("paddle_kernels", "_sources")  # An install carries them, to compile later.
+IS_INSTALLED = (PACKAGE_ROOT / SHIPPED_SOURCES).is_dir()
+SOURCE_ROOT = PACKAGE_ROOT / SHIPPED_SOURCES if IS_INSTALLED else PACKAGE_ROOT
+PUBLIC_HEADER = SOURCE_ROOT / "common" / "paddle_kernels.h"
+LEAST_ARCHITECTURE = 70
+FLOATS = ("float32", "float16", "bfloat16")
 PYTHON_PACKAGES = ("paddle_kernels", "mamba_ssm_paddle")
 
 
@@ -15,6 +21,15 @@ class Extension:
     folder: str  # Holds module.py, which is installed as the package's __init__.py.
     bindings: tuple[str, ...]  # Compiled by Paddle's extension machinery.
     kernels: tuple[str, ...]  # Include no framework, and so are shared between builds.
+    gpu_dtypes: tuple[str, ...] = FLOATS  # The CPU has all three.
+    least_architecture: int = LEAST_ARCHITECTURE
+
+    @property
+    def module(self) -> Path:
+        return SOURCE_ROOT / self.folder / "module.py"
+
+    def all_sources(self) -> list[Path]:
+        return [self.module, *self.binding_sources(), *self.kernel_sources(cuda=True)]
 
     def kernel_sources(self, cuda: bool) -> list[Path]:
         sources = [SOURCE_ROOT / source for source in (*self.kernels, "common/cpu.cc")]
@@ -52,7 +67,7 @@ EXTENSIONS = {
         Extension(
             "selective_scan_cuda_pd",
             "selective_scan",
-            ("selective_scan/binding.cc",),
+            ("selective_scan/binding.cc", "selective_scan/graph_binding.cc"),
             (
                 "selective_scan/scan_float32.cu",
                 "selective_scan/scan_float16.cu",
@@ -81,6 +96,8 @@ EXTENSIONS = {
                 "paddle_bwd_ops/attention_cuda.cu",
                 "paddle_bwd_ops/attention_cpu.cc",
             ),
+            gpu_dtypes=("float16", "bfloat16"),
+            least_architecture=80,
         ),
         Extension(
             "fused_softmax",

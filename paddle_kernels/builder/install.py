@@ -1,19 +1,17 @@
 """Installs built extensions and the Python packages: all of them, or none."""
 
-import csv
 import os
-import shutil
 import sys
 import tempfile
-from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
-from .. import __version__
-from .extensions import PYTHON_PACKAGES, SOURCE_ROOT, Extension
+from .cache import sources_digest
+from .extensions import EXTENSIONS, PYTHON_PACKAGES, SOURCE_ROOT
+from .layout import DIST_INFO, Libraries, read_file_list, stage, write_file_list
 from .process import BuildError, locked, run
+from .record import LIBRARY, Record
 
-_DIST_INFO = f"paddle_kernels-{__version__}.dist-info"
 _IMPORT_FROM = """
 import importlib, pathlib, sys
 for name in sys.argv[2:]:
@@ -23,22 +21,43 @@ for name in sys.argv[2:]:
 """
 
 
-def install(libraries: Mapping[Extension, Path], site: Path, on_path: bool) -> None:
+def outdated(site: Path) -> list[str]:
+    """Our extensions there that do not match these sources, and so this Python package."""
+
+    def is_current(name: str) -> bool:
+        library, extension = site / name / LIBRARY, EXTENSIONS[name]
+        if not library.exists():
+            return library.with_name("__init__.py").read_bytes() == extension.module.read_bytes()
+        has_record = Record.path(library).exists()
+        return has_record and Record.of(library).sources == sources_digest(extension)
+
+    with locked(site):
+        owned = {row.parts[0] for info in _dist_infos(site) for row in read_file_list(info)}
+        present = [name for name in EXTENSIONS if (site / name / "__init__.py").exists()]
+        return [name for name in present if name in owned and not is_current(name)]
+
+
+def _dist_infos(site: Path) -> list[Path]:
+    return list(site.glob("paddle_kernels-*.dist-info"))
+
+
+def install(libraries: Libraries, site: Path, on_path: bool) -> None:
     """`on_path` says that Python finds `site` without being told."""
     modules = [*(extension.name for extension in libraries), *PYTHON_PACKAGES]
+    ready = [*(e.name for e, library in libraries.items() if library), *PYTHON_PACKAGES]
     with locked(site), tempfile.TemporaryDirectory(dir=site, prefix=".paddle_kernels-") as scratch:
-        earlier = list(site.glob("paddle_kernels-*.dist-info"))
-        owned = [row for folder in earlier for row in _read_record(folder)]
+        earlier = _dist_infos(site)
+        owned = [row for folder in earlier for row in read_file_list(folder)]
         for module in modules:
             if (site / module).exists() and not any(row.parts[0] == module for row in owned):
                 raise BuildError(
                     f"{site / module} belongs to another package; uninstall that, then run again"
                 )
         new, old = Path(scratch, "new"), Path(scratch, "old")
-        _stage(libraries, new)
+        stage(libraries, new)
         kept = [row for row in owned if row.parts[0] not in {*modules, *(f.name for f in earlier)}]
-        _write_metadata(new, kept)
-        _check_imports(modules, new, on_path=False)
+        write_file_list(new, kept)
+        _check_imports(ready, new, on_path=False)
 
         old.mkdir()
         with ExitStack() as undo:
@@ -51,39 +70,12 @@ def install(libraries: Mapping[Extension, Path], site: Path, on_path: bool) -> N
                 if folder.exists():
                     move(folder, old / folder.name)
                 # The record is replaced first, so that a killed install still owns its folders.
-                if not (site / _DIST_INFO).exists():
-                    move(new / _DIST_INFO, site / _DIST_INFO)
+                if not (site / DIST_INFO).exists():
+                    move(new / DIST_INFO, site / DIST_INFO)
             for module in modules:
                 move(new / module, site / module)
-            _check_imports(modules, site, on_path)
+            _check_imports(ready, site, on_path)
             undo.pop_all()
-
-
-def _stage(libraries: Mapping[Extension, Path], folder: Path) -> None:
-    caches = shutil.ignore_patterns("__pycache__")
-    for package in PYTHON_PACKAGES:
-        shutil.copytree(SOURCE_ROOT / package, folder / package, ignore=caches)
-    for extension, library in libraries.items():
-        package_dir = folder / extension.name
-        package_dir.mkdir()
-        shutil.copy(SOURCE_ROOT / extension.folder / "module.py", package_dir / "__init__.py")
-        shutil.copy(library, package_dir / "_native.so")
-
-
-def _read_record(dist_info: Path) -> list[Path]:
-    with (dist_info / "RECORD").open(newline="", encoding="utf-8") as record:
-        return [Path(row[0]) for row in csv.reader(record)]
-
-
-def _write_metadata(folder: Path, kept: Iterable[Path]) -> None:
-    """Records the staged files and those kept from before, so that pip can uninstall them."""
-    dist_info = folder / _DIST_INFO
-    dist_info.mkdir()
-    metadata = f"Metadata-Version: 2.1\nName: paddle-kernels\nVersion: {__version__}\n"
-    (dist_info / "METADATA").write_text(metadata)
-    with (dist_info / "RECORD").open("w", newline="", encoding="utf-8") as record:
-        staged = [path.relative_to(folder) for path in folder.rglob("*") if path.is_file()]
-        csv.writer(record).writerows([path, "", ""] for path in sorted([*staged, *kept]))
 
 
 def _check_imports(modules: list[str], site: Path, on_path: bool) -> None:

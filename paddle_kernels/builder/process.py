@@ -1,8 +1,9 @@
-"""Child processes, and the error that the builder reports to its user."""
+"""Child processes, locks, and what the builder tells its user."""
 
 import fcntl
 import os
 import subprocess
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +11,12 @@ from pathlib import Path
 
 class BuildError(Exception):
     """Its message is all that the user needs; no traceback is shown."""
+
+
+def tell(message: str) -> None:
+    """Of a job's ranks, only the first prints."""
+    if (os.environ.get("PADDLE_TRAINER_ID") or os.environ.get("RANK") or "0") == "0":
+        print(message, file=sys.stderr, flush=True)
 
 
 def run(

@@ -4,15 +4,14 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from .extensions import SOURCE_ROOT, Extension
+from .extensions import LEAST_ARCHITECTURE, SOURCE_ROOT, Extension
 from .process import BuildError, run
 
 DEFAULT_ARCHITECTURES = (75, 80, 90)
-LEAST_ARCHITECTURE = 70
 _BYTES_PER_JOB = 2 << 30
 
 
@@ -21,6 +20,11 @@ class Cuda:
     home: Path
     version: str
     architectures: tuple[int, ...]  # Ascending; 90 is sm_90.
+    warnings: tuple[str, ...] = field(default=(), repr=False)
+
+    @property
+    def release(self) -> str:
+        return re.findall(r"release ([\d.]+)", self.version)[0]
 
     @property
     def nvcc(self) -> str:
@@ -71,6 +75,28 @@ class Toolchain:
         sources = extension.kernel_sources(self.cuda is not None)
         return [s for s in sources if not _is_sm90a(s) or (self.cuda and self.cuda.has_wgmma)]
 
+    def serving(self, extension: Extension) -> "Toolchain":
+        """Without the architectures that the extension cannot serve, but never with none."""
+        if not self.cuda:
+            return self
+        least = extension.least_architecture
+        served = tuple(sm for sm in self.cuda.architectures if sm >= least) or (least,)
+        return replace(self, cuda=replace(self.cuda, architectures=served))
+
+    def compilations(self, extensions: Iterable[Extension]) -> dict[Path, "Toolchain"]:
+        """Each kernel source once, with what compiles it."""
+        return {s: self.serving(e) for e in extensions for s in self.kernel_sources(e)}
+
+    def warnings(self, extensions: Iterable[Extension]) -> list[str]:
+        if not self.cuda:
+            return []
+        return [*self.cuda.warnings] + [
+            f"sm_{sm} is dropped for {e.name}, whose kernels need sm_{e.least_architecture}"
+            for e in extensions
+            for sm in self.cuda.architectures
+            if sm < e.least_architecture
+        ]
+
     def command(self, source: Path) -> list[str]:
         """Compiles a kernel source, given `-c SOURCE -o OBJECT` after it."""
         if self.cuda and source.suffix == ".cu":
@@ -96,7 +122,7 @@ def find_toolchain(cuda: Cuda | None) -> Toolchain:
 
 def find_cuda(present: Iterable[int]) -> Cuda:
     """`present` holds the architectures of this machine's GPUs."""
-    architectures = choose_architectures(os.environ.get("PADDLE_CUDA_ARCH_LIST", ""), present)
+    wanted = choose_architectures(os.environ.get("PADDLE_CUDA_ARCH_LIST", ""), present)
     if home := os.environ.get("CUDA_HOME"):
         nvcc, searched = shutil.which(Path(home, "bin", "nvcc")), f"under CUDA_HOME ({home})"
     else:
@@ -111,7 +137,9 @@ def find_cuda(present: Iterable[int]) -> Cuda:
     plan = run([nvcc, "--dryrun", "-E", "-x", "cu", os.devnull], "asking nvcc for its location")
     binaries = re.findall(r"^#\$ _HERE_=(.*)$", plan, re.MULTILINE)[0]
     version = run([nvcc, "--version"], "asking nvcc's version")
-    return Cuda(Path(binaries).resolve().parent, version, architectures)
+    listing = run([nvcc, "--list-gpu-arch"], "asking nvcc for its architectures")
+    known = [int(sm) for sm in re.findall(r"compute_(\d+)", listing)]
+    return Cuda(Path(binaries).resolve().parent, version, *keep_servable(wanted, known))
 
 
 def choose_architectures(setting: str, present: Iterable[int]) -> tuple[int, ...]:
@@ -122,15 +150,38 @@ def choose_architectures(setting: str, present: Iterable[int]) -> tuple[int, ...
         if not match:
             raise BuildError(f'PADDLE_CUDA_ARCH_LIST must be like "8.0;9.0", got {word!r} in it')
         listed.append(int(match[1] + match[2]))
-    architectures = tuple(sorted(set(listed or present))) or DEFAULT_ARCHITECTURES
-    if architectures[0] < LEAST_ARCHITECTURE:
-        raise BuildError(
-            f"the kernels need sm_{LEAST_ARCHITECTURE} or newer, got sm_{architectures[0]}; "
-            "set PADDLE_CUDA_ARCH_LIST to leave it out"
+    return tuple(sorted(set(listed or present))) or DEFAULT_ARCHITECTURES
+
+
+def keep_servable(
+    wanted: Sequence[int], known: Sequence[int]
+) -> tuple[tuple[int, ...], tuple[str, ...]]:
+    """The architectures to build, given those that nvcc knows, and a warning for each change."""
+    servable = [sm for sm in known if sm >= LEAST_ARCHITECTURE]
+    kept = [sm for sm in wanted if sm in servable]
+    warnings = [
+        f"sm_{sm} is dropped: "
+        + (
+            f"the kernels need sm_{LEAST_ARCHITECTURE} or newer"
+            if sm < LEAST_ARCHITECTURE
+            else "this nvcc cannot compile for it"
         )
-    return architectures
+        for sm in wanted
+        if sm not in servable
+    ]
+    if not kept and (older := [sm for sm in servable if sm < wanted[-1]]):
+        kept = [max(older)]
+        warnings.append(f"building for sm_{kept[0]}, whose PTX newer GPUs can run")
+    if not kept:
+        raise BuildError(
+            f"no architecture is left ({'; '.join(warnings)}). Set PADDLE_CUDA_ARCH_LIST to "
+            "others, or CUDA_HOME to another toolkit."
+        )
+    return tuple(kept), tuple(warnings)
 
 
 def default_jobs() -> int:
+    if (setting := os.environ.get("MAX_JOBS", "")).isdecimal() and int(setting):
+        return int(setting)
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return max(1, min(len(os.sched_getaffinity(0)), memory // _BYTES_PER_JOB))

@@ -1,0 +1,62 @@
+"""python -m paddle_kernels: describes, checks or rebuilds an install."""
+
+import argparse
+import json
+import sys
+
+from ._extensions import installed_folder
+from .builder import cli
+from .builder.build import import_paddle
+from .builder.extensions import EXTENSIONS
+from .builder.jit import cache_dir
+from .builder.process import BuildError
+from .builder.record import LIBRARY
+from .diagnosis import report
+
+
+def _check(device: str | None) -> None:
+    paddle = import_paddle()
+    try:
+        paddle.set_device(device or paddle.get_device())
+    except ValueError as error:
+        raise BuildError(f"--device {device}: {error}") from None
+    from .diagnosis.check import check
+
+    if not check(paddle.get_device(), report.gather()["extensions"]):
+        sys.exit(1)
+
+
+def _rebuild() -> None:
+    folders = filter(None, map(installed_folder, EXTENSIONS))
+    compiled = [folder for folder in folders if (folder / LIBRARY).exists()]
+    if not compiled:
+        print("No extension was compiled at install time, so none needs rebuilding")
+        return
+    places = ["--target", str(compiled[0].parent), "--build-dir", str(cache_dir() / "build")]
+    cli.main(["install", *places, "--only", *(folder.name for folder in compiled)])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m paddle_kernels")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("report", help="list the toolchain and the extensions").add_argument(
+        "--json", action="store_true"
+    )
+    commands.add_parser("check", help="compare every operator with its reference").add_argument(
+        "--device", help="such as cpu or gpu:1 (default: Paddle's)"
+    )
+    commands.add_parser("rebuild", help="compile the installed extensions for the current Paddle")
+    arguments = parser.parse_args()
+    with cli.reporting_errors():
+        if arguments.command == "check":
+            _check(arguments.device)
+        elif arguments.command == "rebuild":
+            _rebuild()
+        elif arguments.json:
+            print(json.dumps(report.gather(), indent=1))
+        else:
+            print(report.as_text(report.gather()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The commands that tell whether an install is usable, and why not."""

@@ -1,0 +1,120 @@
+"""pip's ways to install and uninstall, in an environment of their own outside the checkout."""
+
+import ast
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import paddle_kernels as pk
+from paddle_kernels.builder.extensions import EXTENSIONS, SOURCE_ROOT
+from tests.checkout import USE_FAST_LN
+
+INSTALL = ("-m", "pip", "install", "--no-index", "--no-cache-dir")
+UNINSTALL = ("-m", "pip", "uninstall", "--yes", "paddle-kernels")
+
+
+class User:
+    def __init__(self, python):
+        self.python, self.folder = python, python.parents[1]
+        self.before = self.files()
+
+    def run(self, *arguments, succeeds=True, **env):
+        env = os.environ | {"PYTHONPATH": "", "PADDLE_KERNELS_CACHE": str(self.folder.parent)} | env
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        result = subprocess.run([self.python, *arguments], cwd=self.folder, env=env, **options)
+        assert (result.returncode == 0) == succeeds, result.stdout
+        return result.stdout
+
+    def files(self):
+        (site,) = self.folder.glob("lib/*/site-packages")
+        return sorted(path.name for path in site.iterdir())
+
+    def uninstall(self):
+        self.run(*UNINSTALL)
+        assert self.files() == self.before
+
+
+@pytest.fixture
+def user(environment):
+    return User(environment)
+
+
+def test_wheel(user, tmp_path):
+    user.run(SOURCE_ROOT / "setup_ops.py", "bdist_wheel", "--dist-dir", tmp_path / "dist")
+    (wheel,) = (tmp_path / "dist").iterdir()
+    user.run(*INSTALL, wheel)
+    assert set(EXTENSIONS) < set(user.files())
+    assert "skipped" not in user.run("-m", "paddle_kernels", "check", CXX="no-compiler")
+    assert next(user.folder.glob("lib/*/site-packages/paddle_kernels/py.typed"))
+    user.uninstall()
+
+
+def test_uninstall_after_setup_ops(user):
+    user.run(SOURCE_ROOT / "setup_ops.py", "install")
+    user.run("-m", "paddle_kernels", "check")
+    user.uninstall()
+
+
+def test_sdist(user, tmp_path):
+    user.run(SOURCE_ROOT / "setup_ops.py", "sdist", "--dist-dir", tmp_path / "dist")
+    (sdist,) = (tmp_path / "dist").iterdir()
+    assert "pass --no-build-isolation to pip" in user.run(*INSTALL, sdist, succeeds=False)
+    assert user.files() == user.before
+    user.run(*INSTALL, "--no-build-isolation", sdist, PADDLE_KERNELS_ONLY="fast_ln")
+    assert str(user.folder) in user.run("-c", USE_FAST_LN)
+    user.uninstall()
+
+
+def test_git_url_without_compiling(user, checkout):
+    identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
+    for command in (["init"], ["add", "."], [*identity, "commit", "--message", "Test"]):
+        subprocess.run(["git", *command], cwd=checkout.root, check=True, capture_output=True)
+    url = f"git+{checkout.root.as_uri()}"
+    user.run(*INSTALL, url, PADDLE_KERNELS_JIT="1", CXX="no-compiler")
+    assert "on first use" in user.run("-m", "paddle_kernels", "report")
+    user.uninstall()
+
+
+def test_import_loads_nothing():
+    program = """
+import sys
+before = set(sys.modules)
+import paddle_kernels
+assert not [name for name in set(sys.modules) - before if name.startswith("paddle")][1:]
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_type_checkers_see_every_name():
+    tree = ast.parse(Path(pk.__file__).read_text())
+    imports = [n for n in ast.walk(tree) if isinstance(n, ast.ImportFrom) and n.level]
+    assert {name.asname: n.module for n in imports for name in n.names} == pk._MODULES
+
+
+def test_c_program_needs_only_the_header_and_library(tmp_path):
+    command = [SOURCE_ROOT / "setup_ops.py", "library", "--cpu-only", "--dist-dir", tmp_path]
+    subprocess.run([sys.executable, *command], check=True)
+    (tmp_path / "main.c").write_text("""
+#include <stdio.h>
+#include <stdlib.h>
+#include "paddle_kernels.h"
+
+int main(void) {
+  float x[2] = {0, 1.0986123f}, y[2];
+  pk_softmax_params p = {.batch = 1, .heads = 1, .queries = 1, .keys = 2, .scale = 1};
+  p.x = (pk_tensor){x, PK_FLOAT32, {0, 0, 0, 1}};
+  p.y = (pk_tensor){y, PK_FLOAT32, {0, 0, 0, 1}};
+  pk_launch launch = {0};
+  if (pk_softmax_forward_cpu(&p, &launch) == PK_NEEDS_WORKSPACE) {
+    launch.workspace = malloc(launch.workspace_bytes);
+    if (pk_softmax_forward_cpu(&p, &launch) != PK_OK) return 1;
+  }
+  printf("%.4f %.4f", y[0], y[1]);
+}
+""")
+    flags = ["-std=c99", "-Wall", "-Werror", "-L.", "-lpaddle_kernels", "-Wl,-rpath,$ORIGIN"]
+    subprocess.run(["cc", "main.c", *flags], cwd=tmp_path, check=True)
+    assert subprocess.check_output([tmp_path / "a.out"], text=True) == "0.2500 0.7500"
