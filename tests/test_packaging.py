@@ -92,29 +92,3 @@ def test_type_checkers_see_every_name():
     tree = ast.parse(Path(pk.__file__).read_text())
     imports = [n for n in ast.walk(tree) if isinstance(n, ast.ImportFrom) and n.level]
     assert {name.asname: n.module for n in imports for name in n.names} == pk._MODULES
-
-
-def test_c_program_needs_only_the_header_and_library(tmp_path):
-    command = [SOURCE_ROOT / "setup_ops.py", "library", "--cpu-only", "--dist-dir", tmp_path]
-    subprocess.run([sys.executable, *command], check=True)
-    (tmp_path / "main.c").write_text("""
-#include <stdio.h>
-#include <stdlib.h>
-#include "paddle_kernels.h"
-
-int main(void) {
-  float x[2] = {0, 1.0986123f}, y[2];
-  pk_softmax_params p = {.batch = 1, .heads = 1, .queries = 1, .keys = 2, .scale = 1};
-  p.x = (pk_tensor){x, PK_FLOAT32, {0, 0, 0, 1}};
-  p.y = (pk_tensor){y, PK_FLOAT32, {0, 0, 0, 1}};
-  pk_launch launch = {0};
-  if (pk_softmax_forward_cpu(&p, &launch) == PK_NEEDS_WORKSPACE) {
-    launch.workspace = malloc(launch.workspace_bytes);
-    if (pk_softmax_forward_cpu(&p, &launch) != PK_OK) return 1;
-  }
-  printf("%.4f %.4f", y[0], y[1]);
-}
-""")
-    flags = ["-std=c99", "-Wall", "-Werror", "-L.", "-lpaddle_kernels", "-Wl,-rpath,$ORIGIN"]
-    subprocess.run(["cc", "main.c", *flags], cwd=tmp_path, check=True)
-    assert subprocess.check_output([tmp_path / "a.out"], text=True) == "0.2500 0.7500"

@@ -1,0 +1,65 @@
+"""Runs the manual's examples. A block that follows a file's name is added to that file."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from paddle_kernels.builder.extensions import SOURCE_ROOT
+from tests.checkout import finish
+
+PAGES = [SOURCE_ROOT / "README.md", *sorted(SOURCE_ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^(?:`(\S+)`:\n\n)?```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+def blocks_of(page):
+    return BLOCK.findall((SOURCE_ROOT / page).read_text("utf-8"))
+
+
+def program_of(page):
+    return "".join(code for file, kind, code in blocks_of(page) if kind == "python" and not file)
+
+
+def write_files(page, folder):
+    for file, _, code in blocks_of(page):
+        if file:
+            (folder / file).parent.mkdir(exist_ok=True)
+            with (folder / file).open("a") as source:
+                source.write(code)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if program_of(page) and page.name != "new-operator.md"],
+    ids=lambda page: page.name,
+)
+def test_python_examples(page, tmp_path):
+    (tmp_path / "example.py").write_text("import zlib\n" + program_of(page))  # See install.md.
+    output = subprocess.check_output([sys.executable, "example.py"], cwd=tmp_path, text=True)
+    for promised in re.findall(r"^print\(.*\)  # (.*)", program_of(page), re.MULTILINE):
+        assert promised in output
+
+
+def test_adding_an_operator(checkout):
+    write_files("docs/new-operator.md", checkout.root)
+    assert "compiling softsign" in finish(checkout.start("-c", program_of("docs/new-operator.md")))
+
+
+def test_c_program(tmp_path):
+    command = [sys.executable, SOURCE_ROOT / "setup_ops.py", "library", "--cpu-only"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    write_files("docs/c-api.md", tmp_path)
+    compiler = blocks_of("docs/c-api.md")[-1][2].split()
+    subprocess.run([*compiler, "-std=c99", "-Wall", "-Werror"], cwd=tmp_path, check=True)
+    assert subprocess.check_output(["./a.out"], cwd=tmp_path, text=True) == "0.25 0.75\n"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for file, anchor in re.findall(r"\]\(([^#:)]*)(?:#([^)]+))?\)", page.read_text("utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
