@@ -32,8 +32,9 @@ def _rebuild() -> None:
     if not compiled:
         print("No extension was compiled at install time, so none needs rebuilding")
         return
-    places = ["--target", str(compiled[0].parent), "--build-dir", str(cache_dir() / "build")]
-    cli.main(["install", *places, "--only", *(folder.name for folder in compiled)])
+    for site in sorted({folder.parent for folder in compiled}):
+        places = ["--target", str(site), "--build-dir", str(cache_dir() / "build")]
+        cli.main(["install", *places, "--only", *(f.name for f in compiled if f.parent == site)])
 
 
 def main() -> None:

@@ -13,7 +13,8 @@ def test_two_processes_train_as_one_does(tmp_path):
         master = f"127.0.0.1:{probe.getsockname()[1]}"
     launch = ["-m", "paddle.distributed.launch", "--nproc_per_node", "2"]
     launch += ["--master", master, "--host", "127.0.0.1"]
-    env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PADDLE_DISTRI_BACKEND": "gloo"}
+    # To CUDA this names no GPU. The launcher would take an empty list for one GPU.
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": "all", "PADDLE_DISTRI_BACKEND": "gloo"}
     env["GLOO_SOCKET_IFNAME"] = "lo"
     for launcher in ([], launch):
         command = [sys.executable, *launcher, data_parallel.__file__, tmp_path]

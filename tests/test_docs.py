@@ -57,7 +57,8 @@ def test_c_program(tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    for file, anchor in re.findall(r"\]\(([^#:)]*)(?:#([^)]+))?\)", page.read_text("utf-8")):
+    prose = BLOCK.sub("", page.read_text("utf-8"))
+    for file, anchor in re.findall(r"\]\(([^#:)]*)(?:#([^)]+))?\)", prose):
         target = page.parent / file if file else page
         assert target.exists()
         if anchor:

@@ -79,7 +79,8 @@ def test_load_names_the_extensions():
         pk.load("norm")
 
 
-def test_build_for_another_paddle_is_refused_then_rebuilt(checkout):
+def test_build_for_another_paddle_is_refused_then_rebuilt(checkout, environment):
+    checkout.python = environment
     finish(checkout.start_install())
     outside = {"cwd": checkout.site.parent}
     library, path = (checkout.site / "fast_ln" / name for name in ("_native.so", "_native.json"))
