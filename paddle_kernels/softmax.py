@@ -26,9 +26,10 @@ class _Softmax(PyLayer):
         return y
 
     @staticmethod
-    def backward(ctx: PyLayerContext, dy: Tensor) -> Tensor:
+    def backward(ctx: PyLayerContext, dy: Tensor | None) -> Tensor:
         (y,) = restore(ctx)
-        return _kernels.backward(as_dtype(dy, y.dtype), y, *ctx.options)
+        dy = paddle.zeros_like(y) if dy is None else as_dtype(dy, y.dtype)
+        return _kernels.backward(dy, y, *ctx.options)
 
 
 def scaled_masked_softmax(x: Tensor, mask: Tensor | None = None, scale: float = 1.0) -> Tensor:
@@ -45,12 +46,18 @@ def scaled_causal_softmax(x: Tensor, scale: float = 1.0) -> Tensor:
     return _softmax("scaled_causal_softmax", x, None, scale, True)
 
 
+def _is_learned(mask: Tensor) -> bool:
+    # Paddle 2.6 says that gradients are off whenever it traces a graph.
+    may_train = paddle.is_grad_enabled() or not paddle.in_dynamic_mode()
+    return may_train and not mask.stop_gradient and paddle.is_floating_point(mask)
+
+
 @paddle.jit.not_to_static
 def _softmax(op: str, x: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
     require_tensors(op, {"x": x}, {"mask": mask})
     if not isinstance(scale, Real):
         raise TypeError(f"{op}: scale must be a number, got {type(scale).__name__}")
-    if needs_gradient([mask]) and paddle.is_floating_point(mask):
+    if mask is not None and _is_learned(mask):
         # Paddle's addition knows how to sum a learned bias's gradient over what it broadcasts to.
         scores = as_dtype(x, paddle.float32) * scale + as_dtype(mask, paddle.float32)
         return as_dtype(_softmax(op, scores, None, 1.0, causal), x.dtype)
