@@ -127,6 +127,8 @@ def test_generation_hidden_states_hooks_and_copies(cpu, rng, ids, family):
 @pytest.mark.parametrize("granularity", ["full", "full_attn"])
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_recompute(cpu, rng, ids, monkeypatch, family, granularity, reentrant):
+    if paddle.__version__ < "3" and not reentrant:
+        pytest.skip("Paddle 2.6 refuses this mode on the CPU")
     ours, plain = twins(family, rng)
     pk.patch(ours)
     ours.config.recompute_use_reentrant = reentrant
@@ -144,6 +146,7 @@ def test_gpt_blocks_of_another_form_keep_their_additions(cpu, rng, ids, settings
     assert_close(logits_of(ours, ids()), logits_of(plain, ids()))
 
 
+@pytest.mark.skipif(paddle.__version__ < "3", reason="Paddle 2.6 cannot convert even a plain Llama")
 def test_llama_in_a_static_graph(cpu, rng, ids, calls, tmp_path):
     ours, plain = twins("llama", rng)
     pk.patch(ours)
