@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 
 from ._extensions import installed_folder
@@ -15,6 +16,8 @@ from .diagnosis import report
 
 
 def _check(device: str | None) -> None:
+    # Or the fp32 matmuls around our kernels would round their inputs to 10 bits, and fail.
+    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
     paddle = import_paddle()
     try:
         paddle.set_device(device or paddle.get_device())

@@ -1,6 +1,7 @@
 """python -m paddle_kernels report and check."""
 
 import json
+import subprocess
 import sys
 from dataclasses import replace
 
@@ -73,6 +74,11 @@ def test_what_a_gpu_can_run(monkeypatch, name, built, present, dtypes, fix):
 def test_check_passes(device, command):
     count = len(all_cases())
     assert f"{count} of {count} operators agree" in command("check", "--device", device)
+
+
+def test_check_passes_where_tf32_is_allowed(gpu, monkeypatch, tmp_path):
+    monkeypatch.delenv("NVIDIA_TF32_OVERRIDE")
+    subprocess.run([sys.executable, "-m", "paddle_kernels", "check"], cwd=tmp_path, check=True)
 
 
 def test_check_covers_every_function():

@@ -188,7 +188,7 @@ def test_cuda_graph_replays_both_passes_on_new_data(gpu, rng, name):
 @pytest.mark.parametrize("level", ["O1", "O2"])
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_amp(gpu, rng, name, level, dtype):
-    """The activations come out of a matmul in half precision; O2 also casts the parameters."""
+    """The activations have the dtype that AMP gives a matmul; O2 also casts the parameters."""
     function, reference, make, _ = OPERATORS[name]
     inputs = make(rng, (2, 8, 40), "first")
     activations = {"x", "k", "gate", "u", "delta", "B", "C", "z"} & set(inputs)
@@ -201,10 +201,11 @@ def test_amp(gpu, rng, name, level, dtype):
 
     @paddle.amp.auto_cast(level=level, dtype=dtype)
     def with_amp(**arguments):
+        matrix = Input(np.eye(8), frozen=True).tensor()
+        half = paddle.matmul(matrix, matrix).dtype
+        assert half == getattr(paddle, dtype)
         for key in activations:
-            identity = Input(np.eye(arguments[key].shape[-1]), frozen=True).tensor()
-            arguments[key] = paddle.matmul(arguments[key], identity)
-            assert arguments[key].dtype == getattr(paddle, dtype)
+            arguments[key] = arguments[key].astype(half)
         return function(**arguments)
 
     check(with_amp, reference, inputs, rng, 3 * TOLERANCE[dtype])
