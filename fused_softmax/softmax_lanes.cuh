@@ -163,6 +163,13 @@ bool is_ragged(const pk_softmax_params& p) {
   return !packs;
 }
 
+// A row gets whole warps or an equal share of one, and short rows fill a block of `threads`.
+inline dim3 block_of_rows(int needed_lanes, int least_lanes, int threads) {
+  int lanes = least_lanes;
+  while (lanes < needed_lanes) lanes += lesser(lanes, kWarp);
+  return dim3(lanes, std::max(threads / lanes, 1));
+}
+
 using Kernel = void (*)(Problem);
 
 // `held` serves rows of one round, and `streamed` longer ones, which it reads twice.
@@ -176,9 +183,8 @@ int launch_on_rows(Kernel held, Kernel streamed, const pk_softmax_params& params
   const int packs = std::max<int>(p.keys / Lane::kCount, 1);
   p.rounds = ceil_div(packs, Lane::kPacks * kMostLanes);
   const int needed = ceil_div(packs, Lane::kPacks * p.rounds);
-  int lanes = Lane::kLeastLanes;
-  while (lanes < needed) lanes += lesser(lanes, kWarp);
-  const int rows = lanes < kBlockThreads ? kBlockThreads / lanes : 1;
+  const dim3 block = block_of_rows(needed, Lane::kLeastLanes, kBlockThreads);
+  const int rows = block.y;
 
   const int64_t blocks = ceil_div(p.queries, rows);
   const bool shares_mask = p.mask.data && p.mask.stride[1] == 0 && p.mask.stride[2] != 0;
@@ -186,8 +192,8 @@ int launch_on_rows(Kernel held, Kernel streamed, const pk_softmax_params& params
   p.by_band_blocks = p.band_blocks = ceil_div(blocks, bands);
   p.by_heads = p.heads;
   p.by_bands = bands;
-  return launch(p.rounds == 1 ? held : streamed,
-                {p.batch * bands * p.heads * p.band_blocks, dim3(lanes, rows)}, context, p);
+  return launch(p.rounds == 1 ? held : streamed, {p.batch * bands * p.heads * p.band_blocks, block},
+                context, p);
 }
 
 }  // namespace pk::softmax

@@ -47,7 +47,8 @@ def test_references_against_numpy(cpu, rng):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    "keys", [1, 3, 8, 17, 63, 127, 129, 512, 1000, 2048, 4099, 16384, 32768, 32769, 131072]
+    "keys",
+    [1, 3, 8, 17, 63, 127, 129, 512, 1000, 2048, 3080, 4099, 8192, 16384, 32768, 32769, 131072],
 )
 def test_any_length(device, rng, dtype, keys):
     queries = 37 if keys < 2048 else 3
