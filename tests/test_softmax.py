@@ -127,6 +127,14 @@ def test_views(device, rng, dtype, layout):
     check_softmax(CAUSAL, rng, x)
 
 
+def test_aligned_rows_that_are_not_end_to_end(device, rng):
+    x, dy = (Input(rng.standard_normal(shape)) for shape in ((2, 3, 9, 64), (2, 9, 3, 64)))
+    y = pk.scaled_masked_softmax(x.tensor())
+    dx = pk.load("fused_softmax").backward(dy.tensor().transpose([0, 2, 1, 3]), y, 1.0, False)
+    weights, given = to_numpy(y), dy.values.swapaxes(1, 2)
+    assert_close(dx, weights * (given - (weights * given).sum(-1, keepdims=True)))
+
+
 @pytest.mark.parametrize("shape", [(65537, 1, 1, 3), (1, 65537, 1, 3), (1, 1, 65537, 3)], ids=str)
 def test_more_than_65535_of_each_axis(device, rng, shape):
     check_softmax(MASKED, rng, Input(rng.standard_normal(shape)))
