@@ -9,7 +9,7 @@ from paddle.autograd import PyLayer, PyLayerContext
 from ._arguments import require_tensors
 from ._autograd import as_dtype, needs_gradient, restore, save
 from ._extensions import require
-from ._registered import run_operator
+from ._registered import run_operator, runs_directly
 
 _kernels = require("fused_softmax")
 
@@ -47,9 +47,8 @@ def scaled_causal_softmax(x: Tensor, scale: float = 1.0) -> Tensor:
 
 
 def _is_learned(mask: Tensor) -> bool:
-    # Paddle 2.6 says that gradients are off whenever it traces a graph.
-    may_train = paddle.is_grad_enabled() or not paddle.in_dynamic_mode()
-    return may_train and not mask.stop_gradient and paddle.is_floating_point(mask)
+    # Not `needs_gradient`: Paddle 2.6 says that gradients are off whenever it traces a graph.
+    return not mask.stop_gradient and not runs_directly(mask) and paddle.is_floating_point(mask)
 
 
 @paddle.jit.not_to_static
