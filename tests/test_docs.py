@@ -52,7 +52,7 @@ def test_c_program(tmp_path):
     write_files("docs/c-api.md", tmp_path)
     compiler = blocks_of("docs/c-api.md")[-1][2].split()
     subprocess.run([*compiler, "-std=c99", "-Wall", "-Werror"], cwd=tmp_path, check=True)
-    assert subprocess.check_output(["./a.out"], cwd=tmp_path, text=True) == "0.25 0.75\n"
+    assert subprocess.check_output(["./a.out"], cwd=tmp_path, text=True) == "0.2500 0.7500\n"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -53,7 +53,8 @@ def test_wheel(user, tmp_path):
 
 
 def test_uninstall_after_setup_ops(user):
-    user.run(SOURCE_ROOT / "setup_ops.py", "install", "--only", "fast_ln")
+    user.run(SOURCE_ROOT / "setup_ops.py", "install")
+    user.run("-m", "paddle_kernels", "check")
     assert str(user.folder) in user.run("-c", USE_FAST_LN)
     user.uninstall()
 
