@@ -1,6 +1,6 @@
 // dx = scale * y * (dy - sum of y * dy). A row's lanes (softmax_lanes.cuh) hold y and dy in
-// registers. A row that is too long for that is read once for the sum, and again for dx. Whole rows
-// that lie end to end, the usual case, have a kernel without strides, which starts sooner.
+// registers. A row that is too long for that is read once for the sum, and again for dx.
+#include "fused_softmax/softmax_dense.cuh"
 #include "fused_softmax/softmax_lanes.cuh"
 
 namespace pk::softmax {
@@ -44,50 +44,6 @@ __global__ __launch_bounds__(kMostLanes) void streamed_backward_kernel(const Pro
     Held(p, round).store_dx(mean, p.scale);
 }
 
-// A block is (lanes, rows), and each lane has one pack.
-template <typename T>
-__global__ __launch_bounds__(kMostLanes) void dense_backward_kernel(const T* y, const T* dy, T* dx,
-                                                                    int64_t rows, int keys,
-                                                                    float scale) {
-  constexpr int kCount = 16 / sizeof(T);
-  using Packed = Pack<T, kCount>;
-  const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
-  const int key = threadIdx.x * kCount;
-  const bool exists = row < rows && key < keys;
-  const int64_t first = row * keys + key;
-  Packed own_y{}, own_dy{};
-  if (exists) own_y = Packed::load(y + first), own_dy = Packed::load(dy + first);
-  float sum = 0, values[kCount];
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) sum += own_y[i] * own_dy[i];
-  const float mean = sum_over_row(sum);
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) values[i] = scale * own_y[i] * (own_dy[i] - mean);
-  if (exists)
-    __stcs(reinterpret_cast<uint4*>(dx + first), bit_cast<uint4>(Packed::rounded(values)));
-}
-
-bool rows_are_end_to_end(const pk_softmax_params& p) {
-  const int64_t sizes[] = {p.batch, p.heads, p.queries};
-  int64_t stride = p.keys;
-  for (int axis = 2; axis >= 0; stride *= sizes[axis--]) {
-    for (const pk_tensor* tensor : {&p.y, &p.dy, &p.dx}) {
-      if (sizes[axis] > 1 && tensor->stride[axis] != stride) return false;
-    }
-  }
-  return true;
-}
-
-template <typename T>
-int launch_dense_backward(const pk_softmax_params& p, int packs, const pk_launch* context) {
-  const int64_t rows = p.batch * p.heads * p.queries;
-  // Memory moves best when each block takes a long run of it.
-  const dim3 block = block_of_rows(packs, 2, kMostLanes);
-  return launch(dense_backward_kernel<T>, {ceil_div(rows, int64_t{block.y}), block}, context,
-                static_cast<const T*>(p.y.data), static_cast<const T*>(p.dy.data),
-                static_cast<T*>(p.dx.data), rows, p.keys, p.scale);
-}
-
 template <typename T, bool kRagged>
 int launch_backward(const pk_softmax_params& p, const pk_launch* context) {
   using Own = Lane<T, 2, kRagged>;
@@ -102,9 +58,7 @@ PK_EXPORT int pk_softmax_backward_cuda(const pk_softmax_params* params, pk_launc
   return dispatch(p.dx.dtype, [&](auto type) {
     using T = decltype(type);
     if (is_ragged<T>(p)) return launch_backward<T, true>(p, launch);
-    const int64_t packs = p.keys * sizeof(T) / 16;
-    if (!p.causal && packs <= kMostLanes && rows_are_end_to_end(p))
-      return launch_dense_backward<T>(p, packs, launch);
+    if (dense::serves_backward<T>(p)) return dense::launch_backward<T>(p, launch);
     return launch_backward<T, false>(p, launch);
   });
 }

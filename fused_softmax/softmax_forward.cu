@@ -1,12 +1,11 @@
 // y = softmax(scale * x + mask). A row's lanes (softmax_lanes.cuh) hold its scores in registers. A
 // row that is too long for that is read once for its maximum and sum, and again for y.
 #include "common/functions.h"
+#include "fused_softmax/softmax_dense.cuh"
 #include "fused_softmax/softmax_lanes.cuh"
 
 namespace pk::softmax {
 namespace {
-
-struct NoMask {};
 
 // M is the mask's element.
 template <typename T, typename M, bool kRagged>
@@ -53,10 +52,6 @@ struct Scores {
   }
 };
 
-__device__ float largest_of_row(float value) {
-  return over_row(value, -INFINITY, [](float a, float b) { return fmaxf(a, b); });
-}
-
 template <typename Held>
 __global__ __launch_bounds__(kMostLanes) void held_forward_kernel(const Problem p) {
   Held scores(p, 0);
@@ -99,8 +94,9 @@ PK_EXPORT int pk_softmax_forward_cuda(const pk_softmax_params* params, pk_launch
     const auto with_mask = [&](auto element) {
       using T = decltype(type);
       using M = decltype(element);
-      return is_ragged<T>(p) ? launch_forward<Scores<T, M, true>>(p, launch)
-                             : launch_forward<Scores<T, M, false>>(p, launch);
+      if (is_ragged<T>(p)) return launch_forward<Scores<T, M, true>>(p, launch);
+      if (dense::serves_forward<T, M>(p)) return dense::launch_forward<T, M>(p, launch);
+      return launch_forward<Scores<T, M, false>>(p, launch);
     };
     if (!p.mask.data) return with_mask(NoMask{});
     return p.mask.dtype == PK_UINT8 ? with_mask(uint8_t{}) : dispatch(p.mask.dtype, with_mask);

@@ -17,6 +17,8 @@ using namespace pk::cuda;
 
 constexpr int kMostLanes = 1024;
 
+struct NoMask {};  // In place of a mask's element type.
+
 // A block is (lanes, rows). Blocks go through a band of queries, then through the heads, so that a
 // mask that the heads share is read from L2.
 struct Problem : pk_softmax_params {
@@ -153,6 +155,14 @@ __device__ inline float sum_over_row(float value) {
   return over_row(value, 0, [](float a, float b) { return a + b; });
 }
 
+__device__ inline float largest_of_row(float value) {
+  return over_row(value, -INFINITY, [](float a, float b) { return fmaxf(a, b); });
+}
+
+inline bool heads_share_mask(const pk_softmax_params& p) {
+  return p.mask.data && p.mask.stride[1] == 0 && p.mask.stride[2] != 0;
+}
+
 // Whether any row is not a whole number of dense, aligned packs.
 template <typename T>
 bool is_ragged(const pk_softmax_params& p) {
@@ -187,8 +197,7 @@ int launch_on_rows(Kernel held, Kernel streamed, const pk_softmax_params& params
   const int rows = block.y;
 
   const int64_t blocks = ceil_div(p.queries, rows);
-  const bool shares_mask = p.mask.data && p.mask.stride[1] == 0 && p.mask.stride[2] != 0;
-  const int64_t bands = shares_mask ? ceil_div(blocks, ceil_div(kBandQueries, rows)) : 1;
+  const int64_t bands = heads_share_mask(p) ? ceil_div(blocks, ceil_div(kBandQueries, rows)) : 1;
   p.by_band_blocks = p.band_blocks = ceil_div(blocks, bands);
   p.by_heads = p.heads;
   p.by_bands = bands;

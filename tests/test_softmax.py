@@ -79,6 +79,12 @@ def test_masks(device, rng, mask_dtype, shape):
         ).any()
 
 
+@pytest.mark.parametrize("mask_dtype", ["bool", "float16"])
+def test_large_mask_that_the_heads_share(device, rng, mask_dtype):
+    mask = Input(rng.random((2, 1, 1100, 2048)) < 0.3, mask_dtype, frozen=True)
+    check_softmax(MASKED, rng, Input(rng.standard_normal((2, 2, 1100, 2048)), "float16"), mask)
+
+
 @pytest.mark.parametrize("shape", [(5, 70, 70), (2, 3, 6, 300), (2, 1, 1, 33), (9, 4)], ids=str)
 def test_causal_gradient_against_autograd(device, rng, shape):
     check(*CAUSAL, {"x": Input(rng.standard_normal(shape)), "scale": 0.4}, rng)
@@ -129,8 +135,10 @@ def test_views(device, rng, dtype, layout):
 
 def test_aligned_rows_that_are_not_end_to_end(device, rng):
     x, dy = (Input(rng.standard_normal(shape)) for shape in ((2, 3, 9, 64), (2, 9, 3, 64)))
+    view = dy.tensor().transpose([0, 2, 1, 3])
+    assert_close(*(pk.scaled_masked_softmax(t) for t in (view, view.clone().contiguous())))
     y = pk.scaled_masked_softmax(x.tensor())
-    dx = pk.load("fused_softmax").backward(dy.tensor().transpose([0, 2, 1, 3]), y, 1.0, False)
+    dx = pk.load("fused_softmax").backward(view, y, 1.0, False)
     weights, given = to_numpy(y), dy.values.swapaxes(1, 2)
     assert_close(dx, weights * (given - (weights * given).sum(-1, keepdims=True)))
 
