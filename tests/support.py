@@ -189,3 +189,9 @@ def paddle_can(operation):
     except (RuntimeError, NotImplementedError):
         return False
     return True
+
+
+def skip_without_gradient(device, dtype):
+    x = Input(np.ones((2, 2)), dtype).tensor()
+    if device == "gpu" and not paddle_can(lambda: paddle.grad([paddle.matmul(x, x) + x], [x], [x])):
+        pytest.skip(f"this Paddle has no {dtype} gradients of its own")

@@ -3,19 +3,13 @@ import paddle
 import pytest
 
 import paddle_bwd_ops as ops
-from tests.support import DTYPES, Input, assert_close, on_cpu, paddle_can
+from tests.support import DTYPES, Input, assert_close, on_cpu, skip_without_gradient
 
 
 def exact_gradients(function, inputs, dout):
     with on_cpu():
         leaves = [value.exact() for value in inputs]
         return paddle.grad([function(*leaves)], leaves, [dout.exact()])
-
-
-def skip_without_gradient(device, dtype):
-    x = Input(np.ones((2, 2)), dtype).tensor()
-    if device == "gpu" and not paddle_can(lambda: paddle.grad([paddle.matmul(x, x) + x], [x], [x])):
-        pytest.skip(f"this Paddle has no {dtype} gradients of its own")
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -9,6 +9,7 @@ import pytest
 from paddle.distributed.fleet.utils import recompute
 
 import paddle_kernels as pk
+from tests.cuda_graph import check_replay
 from tests.operators import EACH_OPERATOR, KERNELS, OPERATORS, prepare, results_of, subsets
 from tests.support import (
     TOLERANCE,
@@ -18,6 +19,7 @@ from tests.support import (
     check,
     gradients,
     random_like,
+    skip_without_gradient,
     tensors,
     to_numpy,
     trainable,
@@ -161,34 +163,18 @@ def test_side_stream(gpu, rng, name):
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_cuda_graph_replays_both_passes_on_new_data(gpu, rng, name):
-    from paddle.device.cuda.graphs import CUDAGraph
-
-    def both_passes(arguments):
-        outputs = as_list(function(**arguments))
-        return [*outputs, *gradients(outputs, arguments, cotangents).values()]
-
-    function, inputs, cotangents = prepare(name, rng, (1, 64, 2000), "first")
-    arguments, fresh = tensors(inputs), tensors(OPERATORS[name][2](rng, (1, 64, 2000), "first"))
-    graph = CUDAGraph()
-    graph.capture_begin()
-    results = both_passes(arguments)
-    graph.capture_end()
-    with paddle.no_grad():
-        for key, tensor in arguments.items():
-            if isinstance(tensor, paddle.Tensor):
-                paddle.assign(fresh[key].detach(), tensor.detach())
-    graph.replay()
-    paddle.device.synchronize()
-    for pair in zip(results, both_passes(fresh), strict=True):
-        assert_equal(*pair)
-    graph.reset()
+    function, _, make, _ = OPERATORS[name]
+    check_replay(function, lambda: make(rng, (1, 64, 2000), "first"), rng)
 
 
 @pytest.mark.parametrize("name", KERNELS)
 @pytest.mark.parametrize("level", ["O1", "O2"])
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_amp(gpu, rng, name, level, dtype):
+@pytest.mark.parametrize("source", ["matmul", "cast"])
+def test_amp(gpu, rng, name, level, dtype, source):
     """The activations have the dtype that AMP gives a matmul; O2 also casts the parameters."""
+    if source == "matmul":
+        skip_without_gradient("gpu", dtype)
     function, reference, make, _ = OPERATORS[name]
     inputs = make(rng, (2, 8, 40), "first")
     activations = {"x", "k", "gate", "u", "delta", "B", "C", "z"} & set(inputs)
@@ -199,13 +185,16 @@ def test_amp(gpu, rng, name, level, dtype):
     if "initial_states" in inputs:
         inputs["initial_states"].values = Input(inputs["initial_states"].values, dtype).values
 
+    def through_matmul(x):
+        identity = Input(np.eye(x.shape[-1]), frozen=True).tensor()
+        return (x.flatten(0, -2) @ identity).reshape(x.shape)
+
     @paddle.amp.auto_cast(level=level, dtype=dtype)
     def with_amp(**arguments):
-        matrix = Input(np.eye(8), frozen=True).tensor()
-        half = paddle.matmul(matrix, matrix).dtype
-        assert half == getattr(paddle, dtype)
         for key in activations:
-            arguments[key] = arguments[key].astype(half)
+            x = arguments[key]
+            arguments[key] = through_matmul(x) if source == "matmul" else x.astype(dtype)
+            assert arguments[key].dtype == getattr(paddle, dtype)
         return function(**arguments)
 
     check(with_amp, reference, inputs, rng, 3 * TOLERANCE[dtype])

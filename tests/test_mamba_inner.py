@@ -4,6 +4,7 @@ import pytest
 
 from paddle_kernels import mamba_inner_fn, mamba_inner_ref
 from tests import cases
+from tests.cuda_graph import check_replay
 from tests.support import LAYOUTS, TOLERANCE, Input, check, paddle_can, tensors
 
 SHAPE = (2, 24, 45)
@@ -69,6 +70,27 @@ def test_rms_weights(device, rng, layout):
 def test_packed_sequences(device, rng, layout):
     ids = cases.sequence_ids(rng, SHAPE[0], SHAPE[2])
     check_mamba(cases.mamba(rng, SHAPE, layout=layout) | {"seq_idx": ids}, rng)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("with_options", [False, True])
+def test_cuda_graph(gpu, rng, layout, dtype, with_options):
+    kernels = paddle.base.core._get_all_register_op_kernels("phi")["concat"]
+    if not any("gpu" in kernel for kernel in kernels):
+        pytest.skip("this Paddle runs its own kernels on the CPU, which a graph cannot capture")
+    shape = (2, 64, 2000)
+
+    def make_inputs():
+        inputs = cases.mamba(rng, shape, dtype, layout)
+        if with_options:
+            sizes = {"B_proj_bias": 8, "b_rms_weight": 8, "dt_rms_weight": shape[1]}
+            inputs |= {name: Input(rng.uniform(0.5, 1.5, size)) for name, size in sizes.items()}
+            inputs["C"] = cases.numbers(rng, inputs["A"].values.shape)
+            inputs["seq_idx"] = cases.sequence_ids(rng, shape[0], shape[2])
+        return inputs
+
+    check_replay(mamba_inner_fn, make_inputs, rng)
 
 
 def test_keeps_no_large_tensor_but_xz(device, rng):
