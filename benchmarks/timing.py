@@ -1,5 +1,6 @@
 """Kernel time with a cold L2, from PyTorch's profiler."""
 
+import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from statistics import median
@@ -25,15 +26,23 @@ def _eviction_buffer() -> torch.Tensor:
     return torch.zeros(size // 4, dtype=torch.int32, device="cuda")
 
 
+def _empty_l2() -> None:
+    # torch.compile's loads can pin their lines, which then outlast any amount of other traffic.
+    torch.cuda.synchronize()
+    if error := ctypes.CDLL("libcuda.so.1").cuCtxResetPersistingL2Cache():
+        raise RuntimeError(f"cannot unpin L2: CUDA error {error}")
+    _eviction_buffer().bitwise_not_()  # No operator uses it, so it also separates the calls.
+
+
 def kernel_times(calls: Sequence[Call]) -> list[float]:
     """For each call, the median of the summed time of all its kernels, copies and fills, in us."""
-    evict = _eviction_buffer().bitwise_not_  # No operator uses it, so it also separates the calls.
+    _empty_l2()
     for call in calls:
         call()
     torch.cuda.synchronize()
     with profile(use_device="cuda", use_cpu=False, use_kineto=True) as profiler:
         for call in [*calls] * _REPEATS:  # In turn, so that all see the same clocks.
-            evict()
+            _empty_l2()
             call()
         torch.cuda.synchronize()
     # The raw events: the profiler's own list takes longer to build than the calls take to run.
