@@ -146,9 +146,10 @@ int launch_forward(const pk_softmax_params& p, const pk_launch* context) {
 
 template <typename T>
 int launch_backward(const pk_softmax_params& p, const pk_launch* context) {
+  // Memory moves best when each block takes a long run of it, but the largest blocks end unevenly.
+  constexpr int kBlockThreads = 512;
   const int64_t rows = p.batch * p.heads * p.queries;
-  // Memory moves best when each block takes a long run of it.
-  const dim3 block = block_of_rows(p.keys * sizeof(T) / 16, 2, kMostLanes);
+  const dim3 block = block_of_rows(p.keys * sizeof(T) / 16, 2, kBlockThreads);
   return launch(backward_kernel<T>, {ceil_div(rows, int64_t{block.y}), block}, context,
                 static_cast<const T*>(p.y.data), static_cast<const T*>(p.dy.data),
                 static_cast<T*>(p.dx.data), rows, p.keys, p.scale);
