@@ -2,7 +2,7 @@
 //
 // A thread owns one pack of features in kHeads heads of one token, and finds its factors once. The
 // partners are in the same pack, or in the next lane's. A step's tokens are taken together, so its
-// row of the table is read from memory once.
+// row of the table is read from memory once. Each thread also fetches a later step's packs into L2.
 #include "common/divisor.cuh"
 #include "common/launch.cuh"
 #include "common/pack.cuh"
@@ -14,6 +14,7 @@ namespace {
 using namespace pk::cuda;
 
 constexpr int kHeads = 8, kThreads = 128;
+constexpr int64_t kBytesAhead = 3 << 20;  // About what is in flight at full bandwidth.
 
 struct Rotated {
   pk_tensor t, y;
@@ -23,6 +24,7 @@ struct Rotated {
 struct Problem : pk_rope_params {
   Rotated tensors[2];
   Divisor by_lanes, by_groups, by_batch;
+  int steps_ahead;  // 0 for no prefetch.
 };
 
 // The hardware's sine and cosine are accurate to 4e-7 within half a turn of 0.
@@ -120,6 +122,13 @@ __global__ __launch_bounds__(kThreads, 1) void rope_kernel(const __grid_constant
   for_each_head(tensor.t, [&](int h, bool has_head, T* at) {
     if (has_head) packs[h] = Pack<T, kCount>::load(at);
   });
+#if __CUDA_ARCH__ >= 900  // An older GPU's L2 may be too small.
+  if (sizeof(packs[0]) == 16 && p.steps_ahead && step + p.steps_ahead < p.length) {
+    for_each_head(tensor.t, [&](int, bool has_head, T* at) {
+      if (has_head) prefetch_to_l2(at + p.steps_ahead * tensor.t.stride[0]);
+    });
+  }
+#endif
   Factors<kCount, kPartnersInPack> factors{};
   if (exists && is_rotary)
     factors.find(p, position_of(p, step, batch), feature, feature_of(lane ^ !kPartnersInPack));
@@ -148,6 +157,8 @@ int launch_rope(const pk_rope_params& params, const pk_launch* context) {
   p.by_lanes = lanes;
   p.by_groups = groups;
   p.by_batch = p.batch;
+  const int64_t step_bytes = p.batch * (p.heads + p.other_heads) * p.features * sizeof(T);
+  p.steps_ahead = step_bytes ? kBytesAhead / step_bytes : 0;
   const auto kernel =
       p.interleaved ? rope_kernel<T, kCount, (kCount > 1)> : rope_kernel<T, kCount, false>;
   return launch(kernel, {ceil_div(p.length * p.batch * groups * lanes, kThreads), kThreads},
