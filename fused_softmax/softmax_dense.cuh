@@ -80,6 +80,20 @@ __global__ __launch_bounds__(kMostLanes) void forward_kernel(const T* x, T* y, u
   }
 }
 
+// Fetches into L2 as many elements as a block takes, a little ahead of it.
+template <typename T>
+__device__ void prefetch_ahead(const T* data, int64_t rows, int keys) {
+#if __CUDA_ARCH__ >= 900
+  constexpr int kAhead = (1 << 20) / sizeof(T);
+  const int count = blockDim.y * keys;
+  const int64_t first = int64_t{blockIdx.x} * count + kAhead;
+  if (first + count <= rows * keys) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(data + first),
+                 "r"(count * int{sizeof(T)}));
+  }
+#endif
+}
+
 template <typename T>
 __global__ __launch_bounds__(kMostLanes) void backward_kernel(const T* y, const T* dy, T* dx,
                                                               int64_t rows, int keys, float scale) {
@@ -89,6 +103,7 @@ __global__ __launch_bounds__(kMostLanes) void backward_kernel(const T* y, const 
   const int key = threadIdx.x * kCount;
   const bool exists = row < rows && key < keys;
   const int64_t first = row * keys + key;
+  if (threadIdx.y == 0 && threadIdx.x < 2) prefetch_ahead(threadIdx.x ? y : dy, rows, keys);
   Packed own_y{}, own_dy{};
   if (exists) own_y = Packed::load(y + first), own_dy = Packed::load(dy + first);
   float sum = 0, values[kCount];
@@ -146,10 +161,9 @@ int launch_forward(const pk_softmax_params& p, const pk_launch* context) {
 
 template <typename T>
 int launch_backward(const pk_softmax_params& p, const pk_launch* context) {
-  // Memory moves best when each block takes a long run of it, but the largest blocks end unevenly.
-  constexpr int kBlockThreads = 512;
   const int64_t rows = p.batch * p.heads * p.queries;
-  const dim3 block = block_of_rows(p.keys * sizeof(T) / 16, 2, kBlockThreads);
+  // Memory moves best when each block takes a long run of it.
+  const dim3 block = block_of_rows(p.keys * sizeof(T) / 16, 2, kMostLanes);
   return launch(backward_kernel<T>, {ceil_div(rows, int64_t{block.y}), block}, context,
                 static_cast<const T*>(p.y.data), static_cast<const T*>(p.dy.data),
                 static_cast<T*>(p.dx.data), rows, p.keys, p.scale);
