@@ -191,10 +191,13 @@ def test_amp(gpu, rng, name, level, dtype, source):
 
     @paddle.amp.auto_cast(level=level, dtype=dtype)
     def with_amp(**arguments):
+        matrix = Input(np.eye(8), frozen=True).tensor()
+        half = paddle.matmul(matrix, matrix).dtype
+        assert half == getattr(paddle, dtype)
         for key in activations:
             x = arguments[key]
-            arguments[key] = through_matmul(x) if source == "matmul" else x.astype(dtype)
-            assert arguments[key].dtype == getattr(paddle, dtype)
+            arguments[key] = through_matmul(x) if source == "matmul" else x.astype(half)
+            assert arguments[key].dtype == half
         return function(**arguments)
 
     check(with_amp, reference, inputs, rng, 3 * TOLERANCE[dtype])
