@@ -1,0 +1,168 @@
+"""Writes this folder's fixtures with the installed release: python make.py FOLDER
+
+A fixture stands for what users have stored, so one that is committed is never written again. Each
+graph has its inputs, outputs and gradients beside it.
+"""
+
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import paddle
+from paddle.static import InputSpec
+
+import fast_ln
+import fused_ln
+import paddle_bwd_ops as bwd
+import paddle_kernels as pk
+
+ROWS, WIDTH, STEPS, SELECTION, HEADS = (2, 3, 8), (8,), (2, 4, 6), (2, 3, 6), (2, 5, 2, 8)
+
+
+def ids():
+    return paddle.assign(np.array([[0, 0, 1, 1, 1, 2], [0, 1, 1, 1, 3, 3]], "int32"))
+
+
+def conv(x, weight, bias, states):
+    whole = pk.causal_conv1d_fn(x, weight, bias, None, states, True, activation="silu")
+    return *whole, pk.causal_conv1d_fn(x, weight, seq_idx=ids())
+
+
+def scan(u, delta, A, B, C, D, z, bias, state):
+    given = (u, delta, -A.exp(), B, C)
+    return (
+        *pk.selective_scan_fn(*given, D, z, bias, True, True, initial_state=state),
+        pk.selective_scan_fn(*given, None, z, None, True, seq_idx=ids(), reverse=True),
+        pk.selective_scan_fn(*given, None, None, bias, True),
+    )
+
+
+def table(function):
+    return paddle.assign(function(np.arange(36).reshape(9, 4) / 7).astype("float32"))
+
+
+def rotations(t):
+    options = {"layout": "bshd", "interleaved": True, "position_ids": ids()[:, :5]}
+    cached = pk.rotary_embedding_cached(t, table(np.cos), table(np.sin), **options)
+    return pk.rotary_embedding(t, table(np.sqrt)), cached
+
+
+def attention(function, *bounds):
+    def backward(q, k, v, out, lse, dout):
+        saved = (out, lse + 3, paddle.zeros([2], "int64"))
+        if not bounds:
+            return function(q, k, v, *saved, None, dout, 0.0, True)
+        rows, hint = paddle.full(bounds, 4, "int32"), [0] * (len(bounds) == 3)
+        return function(q, k, v, rows, *saved, dout, 0.0, True, *hint)
+
+    return backward, [HEADS, HEADS, HEADS, HEADS, (2, 2, 5), HEADS]
+
+
+def under_the_former_name(*arguments):
+    names, bwd._REGISTERED_AS = bwd._REGISTERED_AS, {}
+    try:
+        return bwd.flash_attn_bwd(*arguments)
+    finally:
+        bwd._REGISTERED_AS = names
+
+
+# The registered operator: a function that uses it, and the shapes of that function's inputs.
+DIFFERENTIABLE = {
+    "fast_ln": (lambda *t: fast_ln.fast_ln(*t, 1e-3)[:1], [ROWS, WIDTH, WIDTH]),
+    "fast_rms_norm": (lambda *t: fast_ln.fast_rms_norm(*t, 1e-3)[:1], [ROWS, WIDTH]),
+    "fused_ln": (lambda *t: fused_ln.fused_ln(*t, 1e-3)[:1], [ROWS, WIDTH, WIDTH]),
+    "fused_rms_norm": (lambda *t: fused_ln.fused_rms_norm(*t, 1e-3)[:1], [ROWS, WIDTH]),
+    "paddle_kernels_causal_conv1d": (conv, [STEPS, (4, 3), (4,), (2, 4, 2)]),
+    "paddle_kernels_selective_scan": (
+        scan,
+        [STEPS, STEPS, (4, 3), SELECTION, SELECTION, (4,), STEPS, (4,), (2, 4, 3)],
+    ),
+    "paddle_kernels_softmax": (
+        lambda x: (pk.scaled_masked_softmax(x, x > 1, 0.7), pk.scaled_causal_softmax(x, 0.3)),
+        [ROWS],
+    ),
+    "paddle_kernels_rope": (lambda t: rotations(t), [HEADS]),
+    "paddle_kernels_rope_qk": (
+        lambda *pair: [y for both in rotations(pair) for y in both],
+        [HEADS, (2, 5, 1, 8)],
+    ),
+}
+OTHERS = {
+    "fused_rms_norm_grad_func": (
+        lambda *t: fused_ln.fused_rms_norm_grad_func(*t, 1e-3),
+        [ROWS, WIDTH, ROWS[:2], ROWS],
+    ),
+    "matmul_bwd": (lambda *t: bwd.matmul_bwd(*t, False, True), [ROWS, (5, 8), (2, 3, 5)]),
+    "add_bwd": (lambda *t: bwd.add_bwd(*t, -1), [ROWS, (8, 5), (5,), (2, 3, 5)]),
+    "paddle_kernels_flash_attn_bwd": attention(bwd.flash_attn_bwd),
+    "flash_attn_bwd": attention(under_the_former_name),
+    "flashmask_attn_bwd": attention(bwd.flashmask_attn_bwd, 2, 1, 5, 1),
+    "flash_attn_with_sparse_mask_bwd": attention(bwd.flash_attn_with_sparse_mask_bwd, 2, 1, 5),
+}
+LAYERS = {
+    "RMSNorm": lambda: pk.RMSNorm(8, weight_offset=1.0),
+    "LayerNorm": lambda: pk.LayerNorm([3, 8]),
+    "LayerNorm-without-bias": lambda: pk.LayerNorm(8, bias_attr=False),
+}
+
+
+def loss_of(outputs):
+    return sum(output.sin().sum() for output in outputs)
+
+
+class Graph(paddle.nn.Layer):
+    """With `differentiates`, the graph holds the gradient operator too, and gives its results."""
+
+    def __init__(self, function, differentiates):
+        super().__init__()
+        self.function, self.differentiates = function, differentiates
+
+    def forward(self, inputs):
+        return self.trace(inputs)
+
+    @paddle.jit.not_to_static
+    def trace(self, inputs):
+        outputs = list(self.function(*inputs))
+        if self.differentiates:
+            outputs += paddle.static.gradients([loss_of(outputs)], inputs)
+        return outputs
+
+
+def save_graph(path, function, shapes, differentiates, rng):
+    values = [rng.standard_normal(shape, "float32") for shape in shapes]
+    inputs = [paddle.to_tensor(value, stop_gradient=not differentiates) for value in values]
+    results = list(function(*inputs))
+    if differentiates:
+        results += paddle.grad([loss_of(results)], inputs)
+    arrays = {f"input{i}": value for i, value in enumerate(values)}
+    np.savez(path, **arrays, **{f"result{i}": r.numpy() for i, r in enumerate(results)})
+    specs = [InputSpec(s, "float32", f"input{i}", not differentiates) for i, s in enumerate(shapes)]
+    model = Graph(function, differentiates)
+    model.eval()
+    paddle.jit.save(paddle.jit.to_static(model, input_spec=[specs], full_graph=True), str(path))
+
+
+def save_layer(path, layer, rng):
+    for parameter in layer.parameters():
+        parameter.set_value(rng.standard_normal(parameter.shape, "float32"))
+    x = rng.standard_normal(ROWS, "float32")
+    np.savez(path, x=x, y=layer(paddle.to_tensor(x)).numpy())
+    paddle.save(layer.state_dict(), f"{path}.pdparams")
+
+
+@mock.patch("traceback.extract_stack", list)  # Or Paddle 2.6 stores this machine's paths.
+def main(root):
+    paddle.set_device("cpu")
+    folder, rng = Path(root, f"paddle-{paddle.__version__[:3]}"), np.random.default_rng(0)
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, (function, shapes) in (DIFFERENTIABLE | OTHERS).items():
+        if not (folder / f"{name}.npz").exists():
+            save_graph(folder / name, function, shapes, name in DIFFERENTIABLE, rng)
+    for name, make in LAYERS.items():
+        if not (folder / f"{name}.npz").exists():
+            save_layer(folder / name, make(), rng)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

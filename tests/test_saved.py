@@ -1,0 +1,41 @@
+"""What earlier releases stored (see saved/make.py) loads, and gives what it gave then."""
+
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+
+import paddle_kernels as pk
+from paddle_kernels.builder.extensions import EXTENSIONS
+from tests.saved import make
+from tests.support import assert_close
+
+FOLDERS = sorted(Path(make.__file__).parent.glob("paddle-*"))
+OWN = next(folder for folder in FOLDERS if folder.name[7] == paddle.__version__[0])
+
+
+@pytest.fixture(autouse=True)
+def extensions(cpu):
+    for name in EXTENSIONS:
+        pk.load(name)
+
+
+@pytest.mark.parametrize("name", make.DIFFERENTIABLE | make.OTHERS)
+def test_graph(name):
+    """A differentiable operator's graph holds its gradient operator too."""
+    arrays = np.load(OWN / f"{name}.npz")
+    inputs = [paddle.to_tensor(arrays[key]) for key in arrays if key.startswith("input")]
+    expected = [arrays[key] for key in arrays if key.startswith("result")]
+    model = paddle.jit.load(str(OWN / name))
+    model.eval()
+    for pair in zip(model(*inputs), expected, strict=True):
+        assert_close(*pair)
+
+
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+@pytest.mark.parametrize("name", make.LAYERS)
+def test_state_dict(folder, name):
+    layer, arrays = make.LAYERS[name](), np.load(folder / f"{name}.npz")
+    assert layer.set_state_dict(paddle.load(str(folder / f"{name}.pdparams"))) == ([], [])
+    assert_close(layer(paddle.to_tensor(arrays["x"])), arrays["y"])
