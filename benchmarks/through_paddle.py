@@ -16,7 +16,7 @@ import paddle
 from paddle import Tensor
 
 import paddle_kernels
-from paddle_kernels._extensions import require
+from paddle_kernels._runtime.loading import require
 
 from . import shapes
 from .report import Row

@@ -1,15 +1,12 @@
 #include "causal_conv1d/conv.h"
-#include "common/placeholder.h"
-#include "common/python.h"
-#include "paddle/phi/api/ext/op_meta_info.h"
+#include "common/binding/operator.h"
 
 namespace pk::binding {
 namespace {
 
 // Fills the fields that the convolution and its update have in common.
 template <typename Params>
-Params filter_inputs(const Call& call, const Tensor& x, const Tensor& weight, const Tensor& bias,
-                     bool silu) {
+Params filter_inputs(const Call& call, In x, In weight, In bias, bool silu) {
   const Shape shape = x.shape();
   Params p{};
   p.batch = shape[0];
@@ -27,8 +24,8 @@ Params filter_inputs(const Call& call, const Tensor& x, const Tensor& weight, co
 
 Shape state_shape(const pk_conv_params& p) { return {p.batch, p.channels, p.width - 1}; }
 
-pk_conv_params inputs(const Call& call, const Tensor& x, const Tensor& weight, const Tensor& bias,
-                      const Tensor& seq_idx, const Tensor& initial_states, bool silu) {
+pk_conv_params inputs(const Call& call, In x, In weight, In bias, In seq_idx, In initial_states,
+                      bool silu) {
   call.shape("x", x, 3);
   auto p = filter_inputs<pk_conv_params>(call, x, weight, bias, silu);
   call.require(!seq_idx.defined() || !initial_states.defined(),
@@ -38,9 +35,10 @@ pk_conv_params inputs(const Call& call, const Tensor& x, const Tensor& weight, c
   return p;
 }
 
-Tensor forward(const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& seq_idx,
-               const Tensor& initial_states, const Tensor& final_states_out, bool silu) {
-  const Call call("causal_conv1d_fwd", "x", x);
+Tensor fwd(In x, In weight, Optional bias, Optional seq_idx, Optional initial_states,
+           Optional final_states_out, bool silu) {
+  Call call("causal_conv1d_fwd", "x", x);
+  call.overwrites("final_states_out", final_states_out, "initial_states");
   pk_conv_params p = inputs(call, x, weight, bias, seq_idx, initial_states, silu);
   p.final_states = call.floats("final_states_out", final_states_out, state_shape(p));
   const Tensor out = call.empty_in_layout_of(x);
@@ -49,15 +47,15 @@ Tensor forward(const Tensor& x, const Tensor& weight, const Tensor& bias, const 
   return out;
 }
 
-Tensors backward(const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& dout,
-                 const Tensor& seq_idx, const Tensor& initial_states, const Tensor& dfinal_states,
-                 Tensor dx, bool return_dinitial_states, bool silu) {
-  const Call call("causal_conv1d_bwd", "x", x);
+Tensors bwd(In x, In weight, Optional bias, In dout, Optional seq_idx, Optional initial_states,
+            Optional dfinal_states, Optional given_dx, bool return_dinitial_states, bool silu) {
+  Call call("causal_conv1d_bwd", "x", x);
+  call.overwrites("dx", given_dx);
   pk_conv_params p = inputs(call, x, weight, bias, seq_idx, initial_states, silu);
   call.shape("dout", dout, 3);
   p.dout = call.typed("dout", dout, x.shape(), x.dtype());
   p.dfinal_states = call.floats("dfinal_states", dfinal_states, state_shape(p));
-  if (!dx.defined()) dx = call.empty_in_layout_of(x);
+  const Tensor dx = given_dx.defined() ? Tensor(given_dx) : call.empty_in_layout_of(x);
   p.dx = call.typed("dx", dx, x.shape(), x.dtype());
   const Tensor dweight = call.empty_like(weight), dbias = call.empty_like(bias);
   const Tensor dinitial = return_dinitial_states ? call.empty(state_shape(p), x.dtype()) : Tensor();
@@ -68,9 +66,10 @@ Tensors backward(const Tensor& x, const Tensor& weight, const Tensor& bias, cons
   return {dx, dweight, dbias, dinitial};
 }
 
-Tensor update(const Tensor& x, const Tensor& conv_state, const Tensor& weight, const Tensor& bias,
-              bool silu, const Tensor& cache_seqlens, const Tensor& conv_state_indices) {
-  const Call call("causal_conv1d_update", "x", x);
+Tensor update(In x, In conv_state, In weight, Optional bias, bool silu, Optional cache_seqlens,
+              Optional conv_state_indices) {
+  Call call("causal_conv1d_update", "x", x);
+  call.overwrites("conv_state", conv_state);
   const bool one_step = x.dims().size() == 2;
   call.shape("x", x, one_step ? 2 : 3);
   auto p = filter_inputs<pk_conv_update_params>(call, x, weight, bias, silu);
@@ -88,75 +87,78 @@ Tensor update(const Tensor& x, const Tensor& conv_state, const Tensor& weight, c
   return out;
 }
 
-using In = const Tensor&;
-using Optional = const paddle::optional<Tensor>&;
-
-Tensors forward_op(In x, In weight, In bias, In initial_states, Optional seq_idx, bool has_bias,
-                   bool has_initial_states, bool has_final_states, bool silu) {
-  const Call call("causal_conv1d", "x", x);
-  Shape states = call.shape("x", x, 3);
-  states[2] = std::max<int64_t>(call.shape("weight", weight, 2)[1] - 1, 0);
-  const Tensor final_states =
-      has_final_states ? call.empty(states, x.dtype()) : placeholder(x, x.dtype());
-  const Tensor out = forward(x, weight, given_if(has_bias, bias), or_absent(seq_idx),
-                             given_if(has_initial_states, initial_states),
-                             given_if(has_final_states, final_states), silu);
-  return {out, final_states};
+Tensors forward(In x, In weight, Optional bias, Optional initial_states, Optional seq_idx,
+                bool has_final_states, bool silu, Optional final_states_out) {
+  Tensor final_states = has_final_states ? final_states_out : OptionalTensor();
+  if (has_final_states && !final_states.defined()) {
+    const Call call("causal_conv1d_fwd", "x", x);
+    final_states = call.empty(
+        state_shape(inputs(call, x, weight, bias, seq_idx, initial_states, silu)), x.dtype());
+  }
+  return {fwd(x, weight, bias, seq_idx, initial_states, final_states, silu), final_states};
 }
 
-Tensors backward_op(In x, In weight, In bias, In initial_states, Optional seq_idx, In dout,
-                    In dfinal_states, bool has_bias, bool has_initial_states, bool has_final_states,
-                    bool silu) {
-  return with_placeholders(backward(x, weight, given_if(has_bias, bias), dout, or_absent(seq_idx),
-                                    given_if(has_initial_states, initial_states),
-                                    given_if(has_final_states, dfinal_states), {},
-                                    has_initial_states, silu));
+// The kernels are several times as fast on tensors of one layout, which repays a copy.
+Tensor in_layout_of(In x, In dout) {
+  const auto is_last = [&](In t) { return is_channel_last(view(t), x.dims()[1], x.dims()[2]); };
+  if (x.numel() == 0 || is_last(dout) == is_last(x)) return dout;
+  if (!is_last(x)) return contiguous(dout);
+  namespace api = paddle::experimental;
+  return api::transpose(contiguous(api::transpose(dout, {0, 2, 1})), {0, 2, 1});
 }
 
-std::vector<Shape> shapes(const Shape& x, const Shape& weight, const Shape&, const Shape&,
-                          const paddle::optional<Shape>&, bool, bool, bool has_final_states, bool) {
-  if (x.size() != 3 || weight.size() != 2) return {x, {1}};  // The kernel's call will say why.
-  return {x, shape_if(has_final_states, {x[0], x[1], weight[1] < 0 ? -1 : weight[1] - 1})};
+Tensors backward(In x, In weight, Optional bias, Optional initial_states, Optional seq_idx, In dout,
+                 Optional dfinal_states, bool has_final_states, bool silu) {
+  return bwd(x, weight, bias, in_layout_of(x, dout), seq_idx, initial_states,
+             has_final_states ? dfinal_states : OptionalTensor(), {}, initial_states.defined(),
+             silu);
 }
 
-std::vector<DataType> dtypes(const DataType& x, const DataType&, const DataType&, const DataType&,
-                             const paddle::optional<DataType>&) {
-  return {x, x};
+Specs infer(const Specs& inputs, const IsSet& is_set) {
+  const Shape &x = inputs[0].shape, &weight = inputs[1].shape;
+  Shape states{1};  // With other ranks, the call will say what is wrong.
+  if (x.size() == 3 && weight.size() == 2)
+    states = {x[0], x[1], weight[1] < 0 ? -1 : weight[1] - 1};
+  return {inputs[0], present_if(is_set("has_final_states"), {states, inputs[0].dtype})};
+}
+
+Tensors step(In x, In conv_state, In weight, Optional bias, Optional cache_seqlens,
+             Optional conv_state_indices, bool silu) {
+  return {update(x, conv_state, weight, bias, silu, cache_seqlens, conv_state_indices)};
 }
 
 }  // namespace
 
-PYBIND11_MODULE(_native, module) {
-  using namespace pybind11::literals;
-  translate_errors();
-  module.def("causal_conv1d_fwd", &forward, "x"_a, "weight"_a, "bias"_a, "seq_idx"_a,
-             "initial_states"_a, "final_states_out"_a, "silu"_a);
-  module.def("causal_conv1d_bwd", &backward, "x"_a, "weight"_a, "bias"_a, "dout"_a, "seq_idx"_a,
-             "initial_states"_a, "dfinal_states"_a, "dx"_a, "return_dinitial_states"_a, "silu"_a);
-  module.def("causal_conv1d_update", &update, "x"_a, "conv_state"_a, "weight"_a, "bias"_a, "silu"_a,
-             "cache_seqlens"_a, "conv_state_indices"_a = pybind11::none());
+PK_EXTENSION(module) {
+  const Names inputs{"x", "weight", "bias", "initial_states", "seq_idx"};
+  declare<forward, backward>(
+      module, "causal_conv1d",
+      {
+          .name = "paddle_kernels_causal_conv1d",
+          .inputs = inputs,
+          .attributes = {"has_final_states", "silu"},
+          .outputs = {"out", "final_states"},
+          .backward_inputs = joined(inputs, {Grad("out"), Grad("final_states")}),
+          .constants = {"seq_idx"},
+          .infer = infer,
+          .eager_arguments = {"final_states_out"},
+      });
+  declare<step>(
+      module, "conv_step",
+      {
+          .name = "causal_conv1d_update",
+          .inputs = {"x", "conv_state", "weight", "bias", "cache_seqlens", "conv_state_indices"},
+          .attributes = {"silu"},
+          .outputs = {"out"},
+          .overwritten = {"conv_state"},
+      });
+  define(module, "causal_conv1d_fwd", fwd,
+         {"x", "weight", "bias", "seq_idx", "initial_states", "final_states_out", "silu"});
+  define(module, "causal_conv1d_bwd", bwd,
+         {"x", "weight", "bias", "dout", "seq_idx", "initial_states", "dfinal_states", "dx",
+          "return_dinitial_states", "silu"});
+  define(module, "causal_conv1d_update", update,
+         {"x", "conv_state", "weight", "bias", "silu", "cache_seqlens", "conv_state_indices"});
 }
 
 }  // namespace pk::binding
-
-using namespace pk::binding;
-using paddle::Grad;
-
-#define PK_INPUTS "x", "weight", "bias", "initial_states", paddle::Optional("seq_idx")
-#define PK_ATTRIBUTES \
-  "has_bias: bool", "has_initial_states: bool", "has_final_states: bool", "silu: bool"
-
-// Saved models refer to these operator, input and output names: they must not change.
-PD_BUILD_OP(paddle_kernels_causal_conv1d)
-    .Inputs({PK_INPUTS})
-    .Outputs({"out", "final_states"})
-    .Attrs({PK_ATTRIBUTES})
-    .SetKernelFn(PD_KERNEL(forward_op))
-    .SetInferShapeFn(PD_INFER_SHAPE(shapes))
-    .SetInferDtypeFn(PD_INFER_DTYPE(dtypes));
-
-PD_BUILD_GRAD_OP(paddle_kernels_causal_conv1d)
-    .Inputs({PK_INPUTS, Grad("out"), Grad("final_states")})
-    .Outputs({Grad("x"), Grad("weight"), Grad("bias"), Grad("initial_states")})
-    .Attrs({PK_ATTRIBUTES})
-    .SetKernelFn(PD_KERNEL(backward_op));

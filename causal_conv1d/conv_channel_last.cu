@@ -36,12 +36,12 @@ struct Walker {
 #pragma unroll
       for (int v = 0; v < kVector; ++v) window[v][k] = values[v];
     }
-    if (start > 0 || !p.initial_states.data) return;
+    if (start >= kTaps - 1 || !p.initial_states.data) return;
 #pragma unroll
     for (int k = 1; k < kTaps; ++k) {
 #pragma unroll
       for (int v = 0; v < kVector; ++v)
-        window[v][k] = conv::input_at(p, batch, channel + v, k - kTaps);
+        window[v][k] = conv::input_at(p, batch, channel + v, start + k - kTaps);
     }
   }
 

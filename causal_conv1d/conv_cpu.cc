@@ -3,7 +3,8 @@
 #include <algorithm>
 
 #include "causal_conv1d/conv_states.h"
-#include "common/cpu.h"
+#include "causal_conv1d/valid_dtypes.h"
+#include "common/cpu/cpu.h"
 
 namespace pk::cpu {
 namespace {
@@ -108,6 +109,7 @@ void for_each_strip(const pk_conv_params& p, const Body& body) {
 }  // namespace
 
 PK_EXPORT int pk_conv_forward_cpu(const pk_conv_params* params, pk_launch*) {
+  if (!has_valid_dtypes(*params)) return PK_UNSUPPORTED_DTYPE;
   const pk_conv_params& p = *params;
   for_each_strip(p, [](Strip&& strip) { strip.forward(); });
   if (p.final_states.data) {
@@ -117,6 +119,7 @@ PK_EXPORT int pk_conv_forward_cpu(const pk_conv_params* params, pk_launch*) {
 }
 
 PK_EXPORT int pk_conv_backward_cpu(const pk_conv_params* params, pk_launch* launch) {
+  if (!has_valid_dtypes(*params)) return PK_UNSUPPORTED_DTYPE;
   const pk_conv_params& p = *params;
   const int64_t columns = (p.width + 1) * p.channels;
   Workspace workspace(launch);
@@ -133,6 +136,7 @@ PK_EXPORT int pk_conv_backward_cpu(const pk_conv_params* params, pk_launch* laun
 }
 
 PK_EXPORT int pk_conv_update_cpu(const pk_conv_update_params* params, pk_launch*) {
+  if (!has_valid_dtypes(*params)) return PK_UNSUPPORTED_DTYPE;
   const pk_conv_update_params& p = *params;
   for_each(p.batch * p.channels, 128 * p.length, [&](int64_t row) { conv::update(p, row); });
   return PK_OK;

@@ -1,5 +1,6 @@
 // The convolution's CUDA entry points: they choose a layout's kernels and attend to the states.
 #include "causal_conv1d/conv_filter.cuh"
+#include "causal_conv1d/valid_dtypes.h"
 
 namespace pk::cuda {
 namespace {
@@ -25,6 +26,7 @@ int sum_parameter_gradients(const pk_conv_params& p, const float* partials, int6
 }
 
 PK_EXPORT int pk_conv_forward_cuda(const pk_conv_params* params, pk_launch* launch) {
+  if (!has_valid_dtypes(*params)) return PK_UNSUPPORTED_DTYPE;
   const pk_conv_params p = *params;
   PK_RETURN_IF_FAILED(dispatch_layout(p, [&](auto layout) { return layout.forward(p, launch); }));
   if (!p.final_states.data) return PK_OK;
@@ -33,6 +35,7 @@ PK_EXPORT int pk_conv_forward_cuda(const pk_conv_params* params, pk_launch* laun
 }
 
 PK_EXPORT int pk_conv_backward_cuda(const pk_conv_params* params, pk_launch* launch) {
+  if (!has_valid_dtypes(*params)) return PK_UNSUPPORTED_DTYPE;
   const pk_conv_params p = *params;
   PK_RETURN_IF_FAILED(dispatch_layout(p, [&](auto layout) { return layout.backward(p, launch); }));
   if (!p.dinitial_states.data && !p.dfinal_states.data) return PK_OK;

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "causal_conv1d/conv_states.h"
-#include "common/launch.cuh"
-#include "common/pack.cuh"
+#include "common/cuda/pack.cuh"
+#include "common/cuda/reduce.cuh"
 
 namespace pk::cuda {
 
@@ -42,7 +42,8 @@ __device__ bool uses_silu(const pk_conv_params& p) {
   return !kGeneral || p.silu;
 }
 
-// Gives the tap masks of consecutive steps. A mask of 0 marks padding.
+// Gives the tap masks of consecutive steps. A mask of 0 marks padding, or a step outside the
+// row, whose zero gradient would turn a NaN beside it into one of taps that never read it.
 template <int kTaps, bool kGeneral>
 class TapMasks {
  public:
@@ -55,7 +56,8 @@ class TapMasks {
 
   __device__ unsigned next(int64_t step) {
     const unsigned all = (1u << kTaps) - (kGeneral ? 1u << (kTaps - p_.width) : 1);
-    if (!kGeneral || !p_.seq_idx.data) return all;
+    if (!kGeneral) return all;  // Through SiLU, such a NaN reaches every tap anyway.
+    if (!p_.seq_idx.data) return step >= 0 && step < p_.length ? all : 0;
     const int64_t own = id(step);
     unsigned same = 0;
 #pragma unroll

@@ -3,8 +3,9 @@
 // A thread owns one channel of one batch row. Decoding one step is all latency, so that case has a
 // kernel that issues every load before it uses the first.
 #include "causal_conv1d/conv_states.h"
-#include "common/launch.cuh"
-#include "common/pack.cuh"
+#include "causal_conv1d/valid_dtypes.h"
+#include "common/cuda/launch.cuh"
+#include "common/cuda/pack.cuh"
 
 namespace pk::cuda {
 namespace {
@@ -70,6 +71,7 @@ bool is_one_step(const pk_conv_update_params& p) {
 }  // namespace
 
 PK_EXPORT int pk_conv_update_cuda(const pk_conv_update_params* params, pk_launch* launch) {
+  if (!has_valid_dtypes(*params)) return PK_UNSUPPORTED_DTYPE;
   const pk_conv_update_params p = *params;
   if (!is_one_step(p)) {
     return for_each(p.batch * p.channels, launch,

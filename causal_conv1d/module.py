@@ -1,6 +1,6 @@
 """PaddleNLP's causal_conv1d_cuda_pd: the convolution's kernels, without autograd."""
 
-from paddle_kernels._extensions import open_library
+from paddle_kernels._runtime.loading import open_library
 
 __all__ = ["causal_conv1d_bwd", "causal_conv1d_fwd", "causal_conv1d_update"]
 

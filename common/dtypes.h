@@ -1,8 +1,11 @@
-// Storage types, and their conversion to and from the fp32 in which all arithmetic is done.
+// The dtypes and their storage types, and conversion to and from the fp32 in which all arithmetic
+// is done.
 #pragma once
 
 #include <cstdint>
 #include <cstring>
+
+#include "common/api.h"
 
 #ifdef __CUDACC__
 #define PK_INLINE __host__ __device__ __forceinline__
@@ -21,6 +24,57 @@ struct Half {
 struct BFloat16 {
   uint16_t bits;
 };
+
+struct Complex {
+  float re, im;
+};
+
+// Every pk_dtype: its storage type, its size in bits, and Paddle's name for it.
+#define PK_FOR_EACH_DTYPE(ROW)              \
+  ROW(PK_FLOAT32, float, 32, FLOAT32)       \
+  ROW(PK_FLOAT16, Half, 16, FLOAT16)        \
+  ROW(PK_BFLOAT16, BFloat16, 16, BFLOAT16)  \
+  ROW(PK_COMPLEX64, Complex, 64, COMPLEX64) \
+  ROW(PK_INT32, int32_t, 32, INT32)         \
+  ROW(PK_INT64, int64_t, 64, INT64)         \
+  ROW(PK_UINT8, uint8_t, 8, UINT8)
+
+template <typename T>
+struct DtypeOf;  // A type that is not in the table does not compile.
+
+#define PK_ROW(code, T, bits, paddle)      \
+  template <>                              \
+  struct DtypeOf<T> {                      \
+    static constexpr int64_t kCode = code; \
+  };
+PK_FOR_EACH_DTYPE(PK_ROW)
+#undef PK_ROW
+
+template <typename T>
+constexpr int64_t kDtype = DtypeOf<T>::kCode;
+
+// 0 for a code that is not in the table.
+PK_INLINE constexpr int dtype_bits(int64_t dtype) {
+#define PK_ROW(code, T, bits, paddle) dtype == code ? bits:
+  return PK_FOR_EACH_DTYPE(PK_ROW) 0;
+#undef PK_ROW
+}
+
+PK_INLINE constexpr int dtype_bytes(int64_t dtype) { return dtype_bits(dtype) / 8; }
+
+constexpr bool is_float(int64_t dtype) {
+  return dtype == PK_FLOAT32 || dtype == PK_FLOAT16 || dtype == PK_BFLOAT16;
+}
+
+constexpr bool is_index(int64_t dtype) { return dtype == PK_INT32 || dtype == PK_INT64; }
+
+// Returns body(T{}) for the one of the types that stores `dtype`, or else PK_UNSUPPORTED_DTYPE.
+template <typename T, typename... Others, typename Body>
+int dispatch_among(int64_t dtype, const Body& body) {
+  if (dtype == kDtype<T>) return body(T{});
+  if constexpr (sizeof...(Others) > 0) return dispatch_among<Others...>(dtype, body);
+  return PK_UNSUPPORTED_DTYPE;
+}
 
 template <typename To, typename From>
 PK_INLINE To bit_cast(From from) {

@@ -1,9 +1,9 @@
 // Element access to a pk_tensor whose dtype is known only at run time, and workspace layout.
 #pragma once
 
+#include <cmath>
 #include <type_traits>
 
-#include "common/api.h"
 #include "common/dtypes.h"
 
 namespace pk {
@@ -15,13 +15,21 @@ PK_INLINE constexpr T ceil_div(T count, int64_t divisor) {
 
 PK_INLINE constexpr int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
 
-template <typename T>
-constexpr int64_t kDtype = std::is_same_v<T, float>  ? PK_FLOAT32
-                           : std::is_same_v<T, Half> ? PK_FLOAT16
-                                                     : PK_BFLOAT16;
+// Entry points refuse other dtypes with these, before they read anything. Absent tensors pass.
+template <typename... Tensors>
+bool are_floats(const Tensors&... tensors) {
+  return ((!tensors.data || is_float(tensors.dtype)) && ...);
+}
 
-// Of a float dtype.
-PK_INLINE constexpr int dtype_bytes(int64_t dtype) { return dtype == PK_FLOAT32 ? 4 : 2; }
+template <typename... Tensors>
+bool are_indices(const Tensors&... tensors) {
+  return ((!tensors.data || is_index(tensors.dtype)) && ...);
+}
+
+template <typename... Tensors>
+bool are_of(int64_t dtype, const Tensors&... tensors) {
+  return ((!tensors.data || tensors.dtype == dtype) && ...);
+}
 
 PK_INLINE int64_t offset(const pk_tensor& tensor, int64_t i, int64_t j = 0, int64_t k = 0,
                          int64_t l = 0) {
@@ -33,9 +41,11 @@ PK_INLINE T* address(const pk_tensor& tensor, Index... index) {
   return static_cast<T*>(tensor.data) + offset(tensor, index...);
 }
 
+// NaN if the tensor is not of a float dtype.
 template <typename... Index>
 PK_INLINE float read(const pk_tensor& tensor, Index... index) {
   if (tensor.dtype == PK_FLOAT32) return *address<float>(tensor, index...);
+  if (tensor.dtype != PK_FLOAT16 && tensor.dtype != PK_BFLOAT16) return NAN;
   const uint16_t bits = *address<uint16_t>(tensor, index...);
   return tensor.dtype == PK_FLOAT16 ? to_float(Half{bits}) : to_float(BFloat16{bits});
 }
@@ -51,13 +61,13 @@ PK_INLINE int64_t read_integer(const pk_tensor& tensor, Index... index) {
                                   : *address<int64_t>(tensor, index...);
 }
 
-// Writing to an absent tensor does nothing.
+// Does nothing if the tensor is absent, or not of a float dtype.
 template <typename... Index>
 PK_INLINE void write(float value, const pk_tensor& tensor, Index... index) {
   if (!tensor.data) return;
   if (tensor.dtype == PK_FLOAT32) {
     *address<float>(tensor, index...) = value;
-  } else {
+  } else if (tensor.dtype == PK_FLOAT16 || tensor.dtype == PK_BFLOAT16) {
     *address<uint16_t>(tensor, index...) = tensor.dtype == PK_FLOAT16
                                                ? from_float<Half>(value).bits
                                                : from_float<BFloat16>(value).bits;
@@ -78,7 +88,8 @@ inline bool is_channel_last(const pk_tensor& tensor, int64_t channels, int64_t l
 // Whether packs of `count` elements along `axis` are dense and aligned. Absent tensors pass.
 inline bool can_pack(const pk_tensor& tensor, int axis, int count) {
   if (!tensor.data) return true;
-  const int64_t bytes = tensor.dtype == PK_UINT8 ? 1 : dtype_bytes(tensor.dtype);
+  const int64_t bytes = dtype_bytes(tensor.dtype);
+  if (bytes == 0) return false;
   const int64_t alignment = lesser(bytes * count, 16);
   bool packs = reinterpret_cast<uintptr_t>(tensor.data) % alignment == 0;
   for (int other = 0; other < 4; ++other) {

@@ -1,15 +1,12 @@
-#include "fused_ln/norm_binding.h"
+#include "fused_ln/plain_binding.h"
 
-using namespace pk::binding;
+namespace pk::binding {
 
-constexpr NormOp kLayerNorm{"fast_ln", /*centered=*/true, /*flat_statistics=*/false};
-constexpr NormOp kRmsNorm{"fast_rms_norm", /*centered=*/false, /*flat_statistics=*/true};
+constexpr char kLayerNorm[] = "fast_ln", kRmsNorm[] = "fast_rms_norm";
 
-PK_REGISTER_LAYER_NORM(fast_ln, LayerNormOp<kLayerNorm>);
-PK_REGISTER_RMS_NORM(fast_rms_norm, RmsNormOp<kRmsNorm>);
-
-PYBIND11_MODULE(_native, module) {
-  translate_errors();
-  kLayerNorm.define(module);
-  kRmsNorm.define(module);
+PK_EXTENSION(module) {
+  PlainNorm<kLayerNorm, Statistics::kLikeRows>::declare_layer_norm(module);
+  PlainNorm<kRmsNorm, Statistics::kFlat>::declare_rms_norm(module);
 }
+
+}  // namespace pk::binding

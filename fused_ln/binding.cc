@@ -1,30 +1,62 @@
-#include "fused_ln/norm_binding.h"
+#include "fused_ln/plain_binding.h"
 
-using namespace pk::binding;
+namespace pk::binding {
+namespace {
 
-constexpr NormOp kLayerNorm{"fused_ln", /*centered=*/true, /*flat_statistics=*/true};
-constexpr NormOp kRmsNorm{"fused_rms_norm", /*centered=*/false, /*flat_statistics=*/false};
-
-PK_REGISTER_LAYER_NORM(fused_ln, LayerNormOp<kLayerNorm>);
-PK_REGISTER_RMS_NORM(fused_rms_norm, RmsNormOp<kRmsNorm>);
+constexpr char kLayerNorm[] = "fused_ln", kRmsNorm[] = "fused_rms_norm";
+constexpr char kRmsGradient[] = "fused_rms_norm_grad_func";
 
 // invvar already holds epsilon.
-static Tensors rms_norm_gradient(const Tensor& x, const Tensor& scale, const Tensor& invvar,
-                                 const Tensor& dy, float /*epsilon*/) {
-  return kRmsNorm.backward(x, scale, {}, invvar, dy);
+Tensors rms_norm_gradient(In x, In scale, In invvar, In dy, float /*epsilon*/) {
+  return PlainNorm<kRmsGradient, Statistics::kNone>::rms_norm_backward(x, scale, invvar, dy);
 }
 
-PD_BUILD_OP(fused_rms_norm_grad_func)
-    .Inputs({"x", "scale", "invvar", "dy"})
-    .Outputs({"dx", "d_scale"})
-    .Attrs({"epsilon: float"})
-    .SetKernelFn(PD_KERNEL(rms_norm_gradient))
-    .SetInferShapeFn(PD_INFER_SHAPE(RmsNormOp<kRmsNorm>::gradient_shapes))
-    .SetInferDtypeFn(PD_INFER_DTYPE(RmsNormOp<kRmsNorm>::gradient_dtypes));
+NormNames names_of(bool centered) { return {centered ? "layer_norm" : "rms_norm", "weight"}; }
 
-PYBIND11_MODULE(_native, module) {
-  translate_errors();
-  kLayerNorm.define(module);
-  kRmsNorm.define(module);
-  define_fusions(module);
+Tensors forward(In x, Optional weight, Optional bias, Optional residual, Optional gate,
+                bool centered, double epsilon, double weight_offset,
+                std::optional<int64_t> group_size, bool norm_before_gate, bool residual_in_fp32,
+                bool has_statistics) {
+  return norm_forward(names_of(centered),
+                      {centered, epsilon, weight_offset, group_size, norm_before_gate}, x, weight,
+                      bias, residual, gate, residual_in_fp32,
+                      has_statistics ? Statistics::kFlat : Statistics::kNone);
 }
+
+Tensors backward(In x, Optional weight, Optional bias, Optional gate, Optional mean, In invvar,
+                 In dy, Optional dsum, bool centered, double epsilon, double weight_offset,
+                 std::optional<int64_t> group_size, bool norm_before_gate, int dx_dtype,
+                 int dresidual_dtype) {
+  return norm_backward(names_of(centered),
+                       {centered, epsilon, weight_offset, group_size, norm_before_gate}, x, weight,
+                       bias, gate, mean, invvar, dy, dsum, paddle_dtype(dx_dtype),
+                       paddle_dtype(dresidual_dtype));
+}
+
+int dtype_of(Optional tensor) { return tensor.defined() ? dtype_code(tensor->dtype()) : -1; }
+
+}  // namespace
+
+PK_EXTENSION(module) {
+  PlainNorm<kLayerNorm, Statistics::kFlat>::declare_layer_norm(module);
+  PlainNorm<kRmsNorm, Statistics::kLikeRows>::declare_rms_norm(module);
+  declare<rms_norm_gradient>(module, kRmsGradient,
+                             {
+                                 .name = kRmsGradient,
+                                 .inputs = {"x", "scale", "invvar", "dy"},
+                                 .attributes = {"epsilon"},
+                                 .outputs = {"dx", "d_scale"},
+                                 .infer = like<0, 1>,
+                                 .takes_distributed = true,
+                             });
+  const Names options{"centered", "epsilon", "weight_offset", "group_size", "norm_before_gate"};
+  define(module, "norm_forward", forward,
+         joined(joined({"x", "weight", "bias", "residual", "gate"}, options),
+                {"residual_in_fp32", "has_statistics"}));
+  define(module, "norm_backward", backward,
+         joined(joined({"x", "weight", "bias", "gate", "mean", "invvar", "dy", "dsum"}, options),
+                {"dx_dtype", "dresidual_dtype"}));
+  define(module, "dtype_of", dtype_of, {"tensor"});
+}
+
+}  // namespace pk::binding

@@ -2,7 +2,7 @@
 // Loading is kept apart from converting, so that many loads can be in flight.
 #pragma once
 
-#include "common/pack.cuh"
+#include "common/cuda/pack.cuh"
 #include "fused_ln/norm_problem.h"
 
 #define FOR_EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)

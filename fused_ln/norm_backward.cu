@@ -9,6 +9,7 @@
 #include <numeric>
 
 #include "fused_ln/norm_lines.cuh"
+#include "fused_ln/valid_dtypes.h"
 
 namespace pk::norm {
 namespace {
@@ -294,6 +295,7 @@ std::optional<int> backward(const Problem& p, Layout layout, pk_launch* context)
 }  // namespace
 
 PK_EXPORT int pk_norm_backward_cuda(const pk_norm_params* params, pk_launch* launch) {
+  if (!has_valid_dtypes(*params)) return PK_UNSUPPORTED_DTYPE;
   const Problem p(*params, kBackward);
   if (p.width == 0) return PK_OK;
   if (p.lines == 0) return sum_weight_gradients(p, nullptr, 0, launch);

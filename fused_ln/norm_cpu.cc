@@ -5,8 +5,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "common/cpu.h"
+#include "common/cpu/cpu.h"
 #include "fused_ln/norm_problem.h"
+#include "fused_ln/valid_dtypes.h"
 
 namespace pk::cpu {
 namespace {
@@ -143,6 +144,7 @@ void backward_line(const Line& at, const Weights& weights, float* buffers, float
 }  // namespace
 
 PK_EXPORT int pk_norm_forward_cpu(const pk_norm_params* params, pk_launch* launch) {
+  if (!has_valid_dtypes(*params)) return PK_UNSUPPORTED_DTYPE;
   const Problem p(*params, norm::kForward);
   const RowTasks tasks(p);
   Workspace workspace(launch);
@@ -162,6 +164,7 @@ PK_EXPORT int pk_norm_forward_cpu(const pk_norm_params* params, pk_launch* launc
 }
 
 PK_EXPORT int pk_norm_backward_cpu(const pk_norm_params* params, pk_launch* launch) {
+  if (!has_valid_dtypes(*params)) return PK_UNSUPPORTED_DTYPE;
   const Problem p(*params, norm::kBackward);
   const RowTasks tasks(p);
   const int64_t columns = p.weight_groups * p.partial_width();

@@ -2,6 +2,7 @@
 // registers, so the inputs are read once. The variance is taken about the mean, in a pass of its
 // own, so it stays accurate when the mean dwarfs the spread.
 #include "fused_ln/norm_lines.cuh"
+#include "fused_ln/valid_dtypes.h"
 
 namespace pk::norm {
 namespace {
@@ -144,6 +145,7 @@ std::optional<int> forward(const Problem& p, Layout layout, const pk_launch* con
 }  // namespace
 
 PK_EXPORT int pk_norm_forward_cuda(const pk_norm_params* params, pk_launch* launch) {
+  if (!has_valid_dtypes(*params)) return PK_UNSUPPORTED_DTYPE;
   const Problem p(*params, kForward);
   if (const auto status = forward_decoding(p, launch)) return *status;
   const auto status = with_resident_kind(

@@ -1,8 +1,8 @@
 // Sums over the threads of a line, which may be part of a warp, several warps or a cluster.
 #pragma once
 
-#include "common/copy.cuh"
-#include "common/launch.cuh"
+#include "common/cuda/copy.cuh"
+#include "common/cuda/reduce.cuh"
 #include "fused_ln/norm_access.cuh"
 
 namespace pk::norm {

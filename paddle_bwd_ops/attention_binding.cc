@@ -1,9 +1,8 @@
-// The three attention backward operators: registered for graphs, and as functions that see views.
+// The three attention backward operators.
 #include <cstdlib>
 
-#include "common/python.h"
-#include "paddle/phi/api/ext/op_meta_info.h"
-#include "paddle_bwd_ops/attention.h"
+#include "common/binding/operator.h"
+#include "ops/attention/attention.h"
 #if __has_include("paddle/common/flags.h")
 #include "paddle/common/flags.h"
 #else
@@ -26,11 +25,12 @@ void flashmask_attention_grad(const Tensor& q, const Tensor& k, const Tensor& v,
 namespace pk::binding {
 namespace {
 
-using In = const Tensor&;
-
-bool wants_determinism() {
-  return *static_cast<const bool*>(
-      phi::GetExportedFlagInfoMap().at("cudnn_deterministic").value_ptr);
+// `absent` if this Paddle has no such flag.
+template <typename T>
+T paddle_flag(const char* name, T absent) {
+  const auto& flags = phi::GetExportedFlagInfoMap();
+  const auto found = flags.find(name);
+  return found == flags.end() ? absent : *static_cast<const T*>(found->second.value_ptr);
 }
 
 class Attention {
@@ -47,9 +47,6 @@ class Attention {
         dout_(dout),
         dropout_(dropout) {
     const Shape queries = call_.shape("q", q, 4), keys = call_.shape("k", k, 4);
-    call_.shape("v", v);
-    call_.shape("out", out);
-    call_.shape("out_grad", dout);
     p_.batch = queries[0];
     p_.queries = queries[1];
     p_.heads = queries[2];
@@ -64,17 +61,22 @@ class Attention {
     p_.v = call_.typed("v", v, keys, q.dtype());
     p_.out = call_.floats("out", out, queries);
     p_.dout = call_.floats("out_grad", dout, queries);
-    const int64_t padded = ceil_div(p_.queries, 128) * 128;  // As Paddle 2.6 returns it.
-    const int64_t rows = call_.shape("softmax_lse", lse, 3)[2] == padded ? padded : p_.queries;
-    p_.lse = call_.typed("softmax_lse", lse, {p_.batch, p_.heads, rows}, DataType::FLOAT32);
+    p_.lse = log_sum_exp(lse);
+    // Only some calls under the flag use that version, so the alignment cannot be known.
+    call_.require(
+        !causal || p_.queries == p_.keys || paddle_flag<int32_t>("flash_attn_version", 2) != 3,
+        "with FLAGS_flash_attn_version=3, causal needs as many queries as keys, got ", p_.queries,
+        " and ", p_.keys,
+        ": that forward aligns its mask to the last key, and this backward to the first");
   }
 
-  Tensors with_additive_mask(const paddle::optional<Tensor>& mask) {
-    if (mask) p_.mask = broadcast_mask(*mask);
+  Tensors with_additive_mask(In mask) {
+    paddle::optional<Tensor> given;
+    if (mask.defined()) given = mask, p_.mask = broadcast_mask(mask);
     if (!needs_paddle()) return with_our_kernel();
     require_from_paddle(paddle::experimental::flash_attn_grad, "flash_attn_grad");
     Tensors d(3);
-    paddle::experimental::flash_attn_grad(q_, k_, v_, out_, lse_, seed_offset_, mask, dout_,
+    paddle::experimental::flash_attn_grad(q_, k_, v_, out_, lse_, seed_offset_, given, dout_,
                                           dropout_, p_.causal, &d[0], &d[1], &d[2]);
     return d;
   }
@@ -109,7 +111,19 @@ class Attention {
   void require_from_paddle(bool present, const char* function) const {
     call_.require(present, "dropout needs Paddle's ", function,
                   ", which the installed Paddle lacks; use Paddle 3, or a dropout of 0");
-    call_.shape("seed_offset", seed_offset_);
+    call_.require(seed_offset_.defined(), "seed_offset must be a tensor, got None");
+  }
+
+  // Paddle 2.6 to 3.2 round the last axis up to a multiple of 128, but fill the buffer as if they
+  // had not: the rows lie end to end, and all the slack is after the last.
+  pk_tensor log_sum_exp(In lse) {
+    const char* name = "softmax_lse";
+    const int64_t padded = ceil_div(p_.queries, 128) * 128;
+    const int64_t rows = call_.shape(name, lse, 3)[2] == padded ? padded : p_.queries;
+    const pk_tensor given = call_.typed(name, lse, {p_.batch, p_.heads, rows}, DataType::FLOAT32);
+    if (rows == p_.queries) return given;
+    return {
+        origin_of(keep(contiguous(lse))).data, PK_FLOAT32, {p_.heads * p_.queries, p_.queries, 1}};
   }
 
   // Leading axes beyond the last three together make up the batch.
@@ -117,7 +131,8 @@ class Attention {
     const Shape shape = mask.shape();
     call_.require(shape.size() >= 4, "attn_mask must have at least 4 axes, got shape ", shape);
     const bool merges = shape.size() > 4;
-    pk_tensor result = call_.floats("attn_mask", merges ? keep(dense_copy(mask)) : mask, shape);
+    call_.require_floats("attn_mask", mask, shape);
+    pk_tensor result = merges ? origin_of(keep(contiguous(mask))) : view(mask);
     Shape merged(shape.end() - 4, shape.end());
     for (size_t axis = 0; axis + 4 < shape.size(); ++axis) merged[0] *= shape[axis];
     const Shape full{p_.batch, p_.heads, p_.queries, p_.keys};
@@ -171,7 +186,7 @@ class Attention {
     p_.v = readable_on_gpu(v_);
     p_.out = readable_on_gpu(out_);
     p_.dout = readable_on_gpu(dout_);
-    p_.deterministic = wants_determinism();
+    p_.deterministic = paddle_flag("cudnn_deterministic", false);
     if (const char* sm = std::getenv("PADDLE_KERNELS_ATTENTION_SM")) {
       const std::string chosen = sm;
       call_.require(chosen == "80" || chosen == "86",
@@ -197,81 +212,54 @@ class Attention {
   pk_attention_params p_{};
 };
 
-Tensors dense(In q, In k, In v, In out, In lse, In seed_offset,
-              const paddle::optional<Tensor>& mask, In dout, float dropout, bool causal) {
+Tensors dense(In q, In k, In v, In out, In lse, Optional seed_offset, Optional mask, In dout,
+              float dropout, bool causal) {
   return Attention("flash_attn_bwd", q, k, v, out, lse, seed_offset, dout, dropout, causal)
       .with_additive_mask(mask);
 }
 
-Tensors flashmask(In q, In k, In v, In bounds, In out, In lse, In seed_offset, In dout,
+Tensors flashmask(In q, In k, In v, In bounds, In out, In lse, Optional seed_offset, In dout,
                   float dropout, bool causal) {
   return Attention("flashmask_attn_bwd", q, k, v, out, lse, seed_offset, dout, dropout, causal)
       .with_flashmask(bounds);
 }
 
 // attn_mask_start_row is only a hint for speed.
-Tensors start_rows(In q, In k, In v, In starts, In out, In lse, In seed_offset, In dout,
+Tensors start_rows(In q, In k, In v, In starts, In out, In lse, Optional seed_offset, In dout,
                    float dropout, bool causal, int /*attn_mask_start_row*/) {
   return Attention("flash_attn_with_sparse_mask_bwd", q, k, v, out, lse, seed_offset, dout, dropout,
                    causal)
       .with_start_rows(starts);
 }
 
-// Shape and dtype inference: the gradients are like q, k and v. Mask is the seventh input's type.
-template <typename Result, typename Input, typename Mask = Input>
-std::vector<Result> like_qkv(Input q, Input k, Input v, Input, Input, Input, Mask, Input) {
-  return {q, k, v};
-}
-
-constexpr auto kShapes = like_qkv<Shape, const Shape&>;
-constexpr auto kDtypes = like_qkv<DataType, const DataType&>;
-constexpr auto kDenseShapes = like_qkv<Shape, const Shape&, const paddle::optional<Shape>&>;
-constexpr auto kDenseDtypes =
-    like_qkv<DataType, const DataType&, const paddle::optional<DataType>&>;
-
-void register_dense(std::string name) {
-  paddle::OpMetaInfoBuilder(std::move(name), 0)
-      .Inputs({"q", "k", "v", "out", "softmax_lse", "seed_offset", paddle::Optional("attn_mask"),
-               "out_grad"})
-      .Outputs({"q_grad", "k_grad", "v_grad"})
-      .Attrs({"dropout: float", "causal: bool"})
-      .SetKernelFn(PD_KERNEL(dense))
-      .SetInferShapeFn(PD_INFER_SHAPE(*kDenseShapes))
-      .SetInferDtypeFn(PD_INFER_DTYPE(*kDenseDtypes));
+Schema schema(const char* name, const Names& inputs, const Names& more_attributes = {}) {
+  return {
+      .name = name,
+      .inputs = joined({"q", "k", "v"}, inputs),
+      .attributes = joined({"dropout", "causal"}, more_attributes),
+      .outputs = {"q_grad", "k_grad", "v_grad"},
+      .infer = like<0, 1, 2>,
+      .required_in_graphs = {"seed_offset"},
+  };
 }
 
 }  // namespace
-}  // namespace pk::binding
 
-using namespace pk::binding;
+void declare_linear(pybind11::module_& module);
 
-PD_BUILD_OP(flashmask_attn_bwd)
-    .Inputs({"q", "k", "v", "startend_row_indices", "out", "softmax_lse", "seed_offset",
-             "out_grad"})
-    .Outputs({"q_grad", "k_grad", "v_grad"})
-    .Attrs({"dropout: float", "causal: bool"})
-    .SetKernelFn(PD_KERNEL(flashmask))
-    .SetInferShapeFn(PD_INFER_SHAPE(*kShapes))
-    .SetInferDtypeFn(PD_INFER_DTYPE(*kDtypes));
-
-PD_BUILD_OP(flash_attn_with_sparse_mask_bwd)
-    .Inputs({"q", "k", "v", "attn_mask_start_row_indices", "out", "softmax_lse", "seed_offset",
-             "out_grad"})
-    .Outputs({"q_grad", "k_grad", "v_grad"})
-    .Attrs({"dropout: float", "causal: bool", "attn_mask_start_row: int"})
-    .SetKernelFn(PD_KERNEL(start_rows))
-    .SetInferShapeFn(PD_INFER_SHAPE(*kShapes))
-    .SetInferDtypeFn(PD_INFER_DTYPE(*kDtypes));
-
-PYBIND11_MODULE(_native, module) {
-  translate_errors();
-  module.def("register_flash_attn_bwd", register_dense);
-  module.def("flash_attn_bwd", [](In q, In k, In v, In out, In lse, In seed_offset, In mask,
-                                  In dout, float dropout, bool causal) {
-    paddle::optional<Tensor> given;
-    if (mask.defined()) given = mask;
-    return dense(q, k, v, out, lse, seed_offset, given, dout, dropout, causal);
-  });
-  module.def("flashmask_attn_bwd", flashmask);
-  module.def("flash_attn_with_sparse_mask_bwd", start_rows);
+PK_EXTENSION(module) {
+  declare_linear(module);
+  const Names rest{"out", "softmax_lse", "seed_offset", "out_grad"};
+  // PaddleNLP's paddlenlp_ops registers a flash_attn_bwd too, and Paddle aborts at a second one.
+  declare<dense>(module, "flash_attn_bwd",
+                 schema("paddle_kernels_flash_attn_bwd",
+                        {"out", "softmax_lse", "seed_offset", "attn_mask", "out_grad"}));
+  declare<flashmask>(module, "flashmask_attn_bwd",
+                     schema("flashmask_attn_bwd", joined({"startend_row_indices"}, rest)));
+  declare<start_rows>(
+      module, "flash_attn_with_sparse_mask_bwd",
+      schema("flash_attn_with_sparse_mask_bwd", joined({"attn_mask_start_row_indices"}, rest),
+             {"attn_mask_start_row"}));
 }
+
+}  // namespace pk::binding

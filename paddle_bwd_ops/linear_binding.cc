@@ -1,8 +1,7 @@
 // matmul_bwd and add_bwd, through Paddle's own gradient kernels on every device.
 #include <algorithm>
 
-#include "common/binding.h"
-#include "paddle/phi/api/ext/op_meta_info.h"
+#include "common/binding/operator.h"
 
 // Paddle exports these but ships no header for them.
 namespace paddle::experimental {
@@ -18,7 +17,7 @@ namespace {
 // Paddle's CPU kernels have no half precision.
 Tensor computable(const Tensor& tensor) {
   const bool half = tensor.dtype() == DataType::FLOAT16 || tensor.dtype() == DataType::BFLOAT16;
-  return half && tensor.is_cpu() ? tensor.cast(DataType::FLOAT32) : tensor;
+  return half && tensor.is_cpu() ? contiguous(tensor).cast(DataType::FLOAT32) : contiguous(tensor);
 }
 
 Tensor as_dtype(const Tensor& tensor, DataType dtype) {
@@ -68,8 +67,10 @@ Tensors matmul_backward(const Tensor& x, const Tensor& y, const Tensor& dout, bo
                "x and y must be multipliable, got shapes ", x.shape(), " and ", y.shape());
   if (x_is_vector) product.erase(product.end() - 2);
   if (y_is_vector) product.pop_back();
-  call.typed("y", y, y.shape(), x.dtype());
-  call.typed("out_grad", dout, product, x.dtype());
+  call.require_dtype("y", y, x.dtype());
+  call.require_shape("y", y, y.shape());
+  call.require_dtype("out_grad", dout, x.dtype());
+  call.require_shape("out_grad", dout, product);
   if (x.numel() == 0 || y.numel() == 0)
     return {zeros(call, x.shape(), x), zeros(call, y.shape(), x)};
   Tensor dx, dy;
@@ -86,19 +87,13 @@ Tensors matmul_backward(const Tensor& x, const Tensor& y, const Tensor& dout, bo
           with_shape(as_dtype(dy, y.dtype()), y.shape())};
 }
 
-std::vector<Shape> add_shapes(const Shape& x, const Shape& weight, const Shape& bias,
-                              const Shape&) {
-  if (x.size() < 2 || weight.size() < 2) {
-    throw BadArgument("add_bwd", "x and weight must have at least 2 axes, got shapes ", x, " and ",
-                      weight);
-  }
-  return {product_shape(x, weight), bias};
-}
-
 Tensors add_backward(const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& dout,
                      int axis) {
   const Call call("add_bwd", "out_grad", dout);
-  const Shape product = add_shapes(x.shape(), weight.shape(), bias.shape(), {})[0];
+  call.require(x.dims().size() >= 2 && weight.dims().size() >= 2,
+               "x and weight must have at least 2 axes, got shapes ", x.shape(), " and ",
+               weight.shape());
+  const Shape product = product_shape(x.shape(), weight.shape());
   // Paddle lines the operand with fewer axes up at `axis`, or at the end for -1.
   Shape longer = product, shorter = bias.shape();
   if (longer.size() < shorter.size()) std::swap(longer, shorter);
@@ -108,7 +103,13 @@ Tensors add_backward(const Tensor& x, const Tensor& weight, const Tensor& bias, 
   const Shape sum = broadcast(longer, shorter);
   call.require(!std::count(sum.begin(), sum.end(), -1), "bias must broadcast with x @ weight, ",
                product, ", got ", bias.shape());
-  call.typed("out_grad", dout, sum, dout.dtype());
+  call.require_shape("out_grad", dout, sum);
+  const auto is_complex = [](In tensor) {
+    return tensor.dtype() == DataType::COMPLEX64 || tensor.dtype() == DataType::COMPLEX128;
+  };
+  call.require(is_complex(bias) == is_complex(dout),
+               "bias and out_grad must both be real or both complex, got ", bias.dtype(), " and ",
+               dout.dtype());
   if (dout.numel() == 0) return {zeros(call, product, dout), zeros(call, bias.shape(), bias)};
   // The gradient of a sum reads only the shapes of its operands.
   const Tensor gradient = computable(dout);
@@ -119,31 +120,33 @@ Tensors add_backward(const Tensor& x, const Tensor& weight, const Tensor& bias, 
   return {as_dtype(dproduct, dout.dtype()), as_dtype(dbias, bias.dtype())};
 }
 
-std::vector<Shape> matmul_shapes(const Shape& x, const Shape& y, const Shape&) { return {x, y}; }
-
-std::vector<DataType> matmul_dtypes(DataType x, DataType y, DataType) { return {x, y}; }
-
-std::vector<DataType> add_dtypes(DataType, DataType, DataType bias, DataType dout) {
-  return {dout, bias};
+Specs infer_add(const Specs& inputs, const IsSet&) {
+  const Shape &x = inputs[0].shape, &weight = inputs[1].shape;
+  const bool are_matrices = x.size() >= 2 && weight.size() >= 2;  // If not, the call will say so.
+  return {{are_matrices ? product_shape(x, weight) : x, inputs[3].dtype}, inputs[2]};
 }
 
 }  // namespace
+
+void declare_linear(pybind11::module_& module) {
+  declare<matmul_backward>(module, "matmul_bwd",
+                           {
+                               .name = "matmul_bwd",
+                               .inputs = {"x", "y", "out_grad"},
+                               .attributes = {"transpose_x", "transpose_y"},
+                               .outputs = {"x_grad", "y_grad"},
+                               .infer = like<0, 1>,
+                               .takes_distributed = true,
+                           });
+  declare<add_backward>(module, "add_bwd",
+                        {
+                            .name = "add_bwd",
+                            .inputs = {"x", "weight", "bias", "out_grad"},
+                            .attributes = {"axis"},
+                            .outputs = {"xw_grad", "bias_grad"},
+                            .infer = infer_add,
+                            .takes_distributed = true,
+                        });
+}
+
 }  // namespace pk::binding
-
-using namespace pk::binding;
-
-PD_BUILD_OP(matmul_bwd)
-    .Inputs({"x", "y", "out_grad"})
-    .Outputs({"x_grad", "y_grad"})
-    .Attrs({"transpose_x: bool", "transpose_y: bool"})
-    .SetKernelFn(PD_KERNEL(matmul_backward))
-    .SetInferShapeFn(PD_INFER_SHAPE(matmul_shapes))
-    .SetInferDtypeFn(PD_INFER_DTYPE(matmul_dtypes));
-
-PD_BUILD_OP(add_bwd)
-    .Inputs({"x", "weight", "bias", "out_grad"})
-    .Outputs({"xw_grad", "bias_grad"})
-    .Attrs({"axis: int"})
-    .SetKernelFn(PD_KERNEL(add_backward))
-    .SetInferShapeFn(PD_INFER_SHAPE(add_shapes))
-    .SetInferDtypeFn(PD_INFER_DTYPE(add_dtypes));

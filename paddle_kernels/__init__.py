@@ -4,11 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ._extensions import load as load
-    from .attention_reference import rotary_embedding_cached_ref as rotary_embedding_cached_ref
-    from .attention_reference import rotary_embedding_ref as rotary_embedding_ref
-    from .attention_reference import scaled_causal_softmax_ref as scaled_causal_softmax_ref
-    from .attention_reference import scaled_masked_softmax_ref as scaled_masked_softmax_ref
+    from ._runtime.loading import load as load
     from .conv import causal_conv1d_fn as causal_conv1d_fn
     from .conv import causal_conv1d_update as causal_conv1d_update
     from .layers import LayerNorm as LayerNorm
@@ -25,6 +21,10 @@ if TYPE_CHECKING:
     from .reference import rms_norm_ref as rms_norm_ref
     from .reference import selective_scan_ref as selective_scan_ref
     from .reference import selective_state_update_ref as selective_state_update_ref
+    from .reference.rope import rotary_embedding_cached_ref as rotary_embedding_cached_ref
+    from .reference.rope import rotary_embedding_ref as rotary_embedding_ref
+    from .reference.softmax import scaled_causal_softmax_ref as scaled_causal_softmax_ref
+    from .reference.softmax import scaled_masked_softmax_ref as scaled_masked_softmax_ref
     from .ring_attention import enable_ring_attention as enable_ring_attention
     from .rope import rotary_embedding as rotary_embedding
     from .rope import rotary_embedding_cached as rotary_embedding_cached
@@ -54,7 +54,7 @@ _MODULES = {
     "enable_ring_attention": "ring_attention",
     "patch": "patching",
     "Patched": "patching",
-    "load": "_extensions",
+    "load": "_runtime.loading",
     "rms_norm_ref": "reference",
     "layer_norm_ref": "reference",
     "causal_conv1d_ref": "reference",
@@ -62,10 +62,10 @@ _MODULES = {
     "selective_scan_ref": "reference",
     "selective_state_update_ref": "reference",
     "mamba_inner_ref": "reference",
-    "scaled_masked_softmax_ref": "attention_reference",
-    "scaled_causal_softmax_ref": "attention_reference",
-    "rotary_embedding_ref": "attention_reference",
-    "rotary_embedding_cached_ref": "attention_reference",
+    "scaled_masked_softmax_ref": "reference.softmax",
+    "scaled_causal_softmax_ref": "reference.softmax",
+    "rotary_embedding_ref": "reference.rope",
+    "rotary_embedding_cached_ref": "reference.rope",
 }
 __all__ = list(_MODULES)
 

@@ -5,7 +5,7 @@ import json
 import os
 import sys
 
-from ._extensions import installed_folder
+from ._runtime.loading import installed_folder
 from .builder import cli
 from .builder.build import import_paddle
 from .builder.extensions import EXTENSIONS

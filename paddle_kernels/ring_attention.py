@@ -5,7 +5,7 @@ from importlib import import_module
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec, module_from_spec
 
-from ._extensions import require
+from ._runtime.loading import require
 
 _NAME = "paddlenlp_ops"
 

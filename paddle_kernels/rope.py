@@ -1,49 +1,23 @@
 """The rotary position embedding."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import paddle
 from paddle import Tensor
-from paddle.autograd import PyLayer, PyLayerContext
 
-from ._arguments import require_tensors
-from ._autograd import needs_gradient
-from ._extensions import require
-from ._registered import run_operator
+from ._runtime.amp import WithoutAmp
+from ._runtime.arguments import public
+from ._runtime.graph import is_learned
+from ._runtime.loading import require
+from ._runtime.operator import KernelOperator
+from .reference.rope import rotary_embedding_cached_ref, rotary_embedding_ref
 
-_kernels = require("fused_rope")
-
-
-class _Rotation(NamedTuple):
-    table: Tensor  # Angles, or with `sin` cosines.
-    sin: Tensor | None
-    position_ids: Tensor | None
-    batch_first: bool
-    interleaved: bool
-    transpose_output: bool
-
-    def apply(self, tensors: Sequence[Tensor], backward: bool = False) -> list[Tensor]:
-        other = tensors[1] if len(tensors) == 2 else None
-        return _kernels.rotate(tensors[0], other, *self, backward)
+require("fused_rope")
+_rotate_one = KernelOperator("fused_rope", "rope")
+_rotate_pair = KernelOperator("fused_rope", "rope_qk")
 
 
-class _Rotate(PyLayer):
-    @staticmethod
-    def forward(ctx: PyLayerContext, given: dict[str, _Rotation], *tensors: Tensor) -> Any:
-        """The tables come in a dict, or PyLayer would take them for inputs."""
-        ctx.set_materialize_grads(False)
-        ctx.rotation, ctx.frozen = given["rotation"], [t.stop_gradient for t in tensors]
-        return tuple(ctx.rotation.apply(tensors))
-
-    @staticmethod
-    def backward(ctx: PyLayerContext, *douts: Tensor | None) -> Any:
-        wanted = {i: d for i, d in enumerate(douts) if d is not None and not ctx.frozen[i]}
-        results = ctx.rotation.apply([*wanted.values()], backward=True) if wanted else []
-        gradients = dict(zip(wanted, results, strict=True))
-        return tuple(map(gradients.get, range(len(douts))))
-
-
+@public
 def rotary_embedding(
     t: Tensor | Sequence[Tensor],
     freqs: Tensor,
@@ -60,9 +34,10 @@ def rotary_embedding(
     with its neighbour. `position_ids` (batch, length) picks each token's row of the table.
     """
     options = (layout, interleaved, transpose_output)
-    return _rotate("rotary_embedding", t, {"freqs": freqs}, position_ids, *options)
+    return _rotate("rotary_embedding", t, freqs, None, position_ids, *options)
 
 
+@public
 def rotary_embedding_cached(
     t: Tensor | Sequence[Tensor],
     cos: Tensor,
@@ -74,15 +49,17 @@ def rotary_embedding_cached(
     transpose_output: bool = False,
 ) -> Any:
     """`rotary_embedding`, given the angles' cosines and sines."""
+    if sin is None:  # The kernel would take the cosines for angles.
+        raise TypeError("rotary_embedding_cached: sin must be a tensor")
     options = (layout, interleaved, transpose_output)
-    return _rotate("rotary_embedding_cached", t, {"cos": cos, "sin": sin}, position_ids, *options)
+    return _rotate("rotary_embedding_cached", t, cos, sin, position_ids, *options)
 
 
-@paddle.jit.not_to_static
 def _rotate(
     op: str,
     t: Tensor | Sequence[Tensor],
-    tables: dict[str, Tensor],
+    table: Tensor,
+    sin: Tensor | None,
     position_ids: Tensor | None,
     layout: str,
     interleaved: bool,
@@ -93,24 +70,14 @@ def _rotate(
         raise ValueError(f"{op}: t must be a tensor or a pair (q, k), got {len(t)} items")
     if layout not in ("sbhd", "bshd"):
         raise ValueError(f'{op}: layout must be "sbhd" or "bshd", got {layout!r}')
-    named = {"q": t[0], "k": t[1]} if is_pair else {"t": t}
-    require_tensors(op, named | tables, {"position_ids": position_ids})
-    table = tables["cos" if "cos" in tables else "freqs"]
-    flags = (layout == "bshd", bool(interleaved), bool(transpose_output))
-    rotation = _Rotation(table, tables.get("sin"), position_ids, *flags)
-    if not paddle.in_dynamic_mode():
-        results = _in_graph(named, rotation)
-    elif needs_gradient(named.values()):
-        results = _Rotate.apply({"rotation": rotation}, *named.values())
-    else:
-        results = rotation.apply([*named.values()])
-    return tuple(results) if is_pair else results[0]
-
-
-def _in_graph(named: dict[str, Tensor], rotation: _Rotation) -> list[Tensor]:
-    tables = dict(
-        zip(("table", "sin@OPTIONAL", "position_ids@OPTIONAL"), rotation[:3], strict=True)
-    )
-    attributes = {"batch_first": rotation.batch_first, "interleaved": rotation.interleaved}
-    name, outputs = ("rope", ["y"]) if "t" in named else ("rope_qk", ["q_out", "k_out"])
-    return run_operator(f"paddle_kernels_{name}", named | tables, attributes, outputs, named)
+    if is_learned(table) or is_learned(sin):  # The kernel has no gradient for them.
+        options = {"layout": layout, "interleaved": interleaved, "position_ids": position_ids}
+        tables = [table] if sin is None else [table, sin]
+        # The kernel's own checks, on a result that is dropped.
+        constants = (table.detach(), None if sin is None else sin.detach())
+        _rotate(op, t, *constants, position_ids, layout, interleaved, False)
+        reference: Any = rotary_embedding_ref if sin is None else rotary_embedding_cached_ref
+        with WithoutAmp():
+            return reference(t, *tables, **options)
+    rest = (table, sin, position_ids, layout == "bshd", interleaved, transpose_output)
+    return tuple(_rotate_pair(*t, *rest)) if is_pair else _rotate_one(t, *rest)[0]

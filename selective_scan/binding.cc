@@ -1,6 +1,5 @@
-#include "common/python.h"
+#include "common/binding/operator.h"
 #include "selective_scan/scan.h"
-#include "selective_scan/scan_binding.h"
 
 namespace pk::binding {
 namespace {
@@ -14,6 +13,8 @@ struct ScanGradients {
   Tensor du, ddelta, dA, dB, dC, dD, ddelta_bias, dz, dinitial_state, out;
 };
 
+DataType state_dtype(DataType A) { return A == DataType::COMPLEX64 ? A : DataType::FLOAT32; }
+
 // Per-step B and C may come without their group axis.
 pk_tensor with_groups(pk_tensor view, const Tensor& tensor) {
   return tensor.dims().size() == 3 ? with_unit_axis(view, 1) : view;
@@ -21,7 +22,9 @@ pk_tensor with_groups(pk_tensor view, const Tensor& tensor) {
 
 class Scan {
  public:
-  Scan(const char* op, const ScanInputs& in) : call_(op, "u", in.u), in_(in) {
+  // `dz` is where the caller wants that gradient, if anywhere.
+  Scan(const char* op, const ScanInputs& in, In dz = {}) : call_(op, "u", in.u), in_(in) {
+    if (in.z.defined()) call_.overwrites("dz", dz_ = dz);
     const Shape shape = call_.shape("u", in.u, 3);
     p_.batch = shape[0];
     p_.channels = shape[1];
@@ -31,12 +34,11 @@ class Scan {
     p_.delta_softplus = in.delta_softplus;
     p_.reverse = in.reverse;
     p_.u = call_.floats("u", in.u, shape);
-    call_.shape("delta", in.delta);
     p_.delta = like_u("delta", in.delta);
     p_.z = like_u("z", in.z);
     p_.A = numbers("A", in.A, {p_.channels, p_.states});
-    p_.B_constant = call_.shape("B", in.B).size() == 2;
-    p_.C_constant = call_.shape("C", in.C).size() == 2;
+    p_.B_constant = in.B.dims().size() == 2;
+    p_.C_constant = in.C.dims().size() == 2;
     const Shape grouped = (p_.B_constant ? in.C : in.B).shape();
     p_.groups = grouped.size() == 4 ? grouped[1] : 1;
     call_.require(p_.groups > 0 && p_.channels % p_.groups == 0,
@@ -79,15 +81,13 @@ class Scan {
     return out;
   }
 
-  ScanGradients backward(const Tensor& dout, const Tensor& dlast_state, const Tensor& dz,
-                         bool recompute_out) {
-    call_.shape("dout", dout);
+  ScanGradients backward(const Tensor& dout, const Tensor& dlast_state, bool recompute_out) {
     p_.dout = like_u("dout", dout);
     p_.dlast_state = numbers("dlast_state", dlast_state, state_shape());
     ScanGradients d;
     d.du = attach(p_.du, call_.empty_in_layout_of(in_.u));
     d.ddelta = attach(p_.ddelta, call_.empty_in_layout_of(in_.delta));
-    d.dz = dz.defined() && in_.z.defined() ? dz : call_.empty_in_layout_of(in_.z);
+    d.dz = dz_.defined() ? dz_ : call_.empty_in_layout_of(in_.z);
     p_.dz = like_u("dz", d.dz);
     d.dA = attach(p_.dA, call_.empty_like(in_.A));
     d.dB = call_.empty_in_layout_of(in_.B);
@@ -135,12 +135,14 @@ class Scan {
     return with_groups(call_.floats(name, tensor, shape), tensor);
   }
 
-  const Call call_;
+  Call call_;
   const ScanInputs in_;
+  Tensor dz_;
   pk_scan_params p_{};
 };
 
-Tensors fwd(In u, In delta, In A, In B, In C, In D, In z, In delta_bias, bool delta_softplus) {
+Tensors fwd(In u, In delta, In A, In B, In C, Optional D, Optional z, Optional delta_bias,
+            bool delta_softplus) {
   Scan scan("selective_scan.fwd", {u, delta, A, B, C, D, z, delta_bias, {}, {}, delta_softplus});
   const Tensor x = scan.add_chunk_states();
   if (!z.defined()) return {scan.forward(), x};
@@ -149,19 +151,22 @@ Tensors fwd(In u, In delta, In A, In B, In C, In D, In z, In delta_bias, bool de
 }
 
 // The backward finds the states and the ungated output again, so it has no use for x and out.
-Tensors bwd(In u, In delta, In A, In B, In C, In D, In z, In delta_bias, In dout, In /*x*/,
-            In /*out*/, In dz, bool delta_softplus, bool recompute_out_z) {
-  Scan scan("selective_scan.bwd", {u, delta, A, B, C, D, z, delta_bias, {}, {}, delta_softplus});
-  const ScanGradients d = scan.backward(dout, {}, dz, recompute_out_z);
+Tensors bwd(In u, In delta, In A, In B, In C, Optional D, Optional z, Optional delta_bias, In dout,
+            Optional /*x*/, Optional /*out*/, Optional dz, bool delta_softplus,
+            bool recompute_out_z) {
+  Scan scan("selective_scan.bwd", {u, delta, A, B, C, D, z, delta_bias, {}, {}, delta_softplus},
+            dz);
+  const ScanGradients d = scan.backward(dout, {}, recompute_out_z);
   Tensors results{d.du, d.ddelta, d.dA, d.dB, d.dC, d.dD, d.ddelta_bias};
   if (z.defined()) results.push_back(d.dz);
   if (recompute_out_z) results.push_back(d.out);
   return results;
 }
 
-Tensor state_update(In state, In x, In dt, In A, In B, In C, In D, In z, In dt_bias,
-                    bool dt_softplus, In state_batch_indices) {
-  const Call call("selective_state_update", "state", state);
+Tensors state_update(In state, In x, In dt, In A, In B, In C, Optional D, Optional z,
+                     Optional dt_bias, Optional state_batch_indices, bool dt_softplus) {
+  Call call("selective_state_update", "state", state);
+  call.overwrites("state", state);
   const bool has_heads = state.dims().size() == 4;
   const Shape pool = call.shape("state", state, has_heads ? 4 : 3);
   pk_scan_update_params p{};
@@ -171,13 +176,10 @@ Tensor state_update(In state, In x, In dt, In A, In B, In C, In D, In z, In dt_b
   p.channels = pool.end()[-2];
   p.states = pool.back();
   p.dt_softplus = dt_softplus;
-  const bool has_groups = call.shape("B", B).size() == 3;
+  const bool has_groups = B.dims().size() == 3;
   p.groups = has_groups ? B.dims()[1] : 1;
   call.require(p.groups > 0 && p.heads % p.groups == 0, "the groups of B and C must divide ",
                p.heads, " heads, got ", p.groups);
-  call.shape("dt", dt);
-  call.shape("A", A);
-  call.shape("C", C);
   // Checks a tensor against `shape`, whose `axis` the caller leaves out unless `has_axis`.
   const auto floats = [&](const char* name, In tensor, Shape shape, int axis, bool has_axis) {
     if (has_axis) return call.floats(name, tensor, shape);
@@ -198,41 +200,83 @@ Tensor state_update(In state, In x, In dt, In A, In B, In C, In D, In z, In dt_b
   const Tensor out = call.empty_like(x);
   p.out = has_heads ? view(out) : with_unit_axis(view(out), 1);
   call.run(PK_KERNEL(pk_scan_update), p);
-  return out;
+  return {out};
+}
+
+Tensors forward(In u, In delta, In A, In B, In C, Optional D, Optional z, Optional delta_bias,
+                Optional initial_state, Optional seq_idx, bool delta_softplus, bool reverse,
+                bool has_last_state, bool has_checkpoints) {
+  Scan scan("selective_scan",
+            {u, delta, A, B, C, D, z, delta_bias, initial_state, seq_idx, delta_softplus, reverse});
+  const Tensor last_state = has_last_state ? scan.add_last_state() : Tensor();
+  const Tensor checkpoints = has_checkpoints ? scan.add_checkpoints() : Tensor();
+  return {scan.forward(), last_state, checkpoints};
+}
+
+Tensors backward(In u, In delta, In A, In B, In C, Optional D, Optional z, Optional delta_bias,
+                 Optional initial_state, Optional seq_idx, Optional checkpoints, In dout,
+                 Optional dlast_state, bool delta_softplus, bool reverse, bool has_last_state,
+                 bool /*has_checkpoints*/) {
+  Scan scan("selective_scan",
+            {u, delta, A, B, C, D, z, delta_bias, initial_state, seq_idx, delta_softplus, reverse});
+  // Where the forward had none to give, a graph has a placeholder.
+  if (checkpoints.defined() && checkpoints->numel() > 1) scan.use_checkpoints(checkpoints);
+  const ScanGradients d =
+      scan.backward(dout, has_last_state ? dlast_state : OptionalTensor(), false);
+  return {d.du, d.ddelta, d.dA, d.dB, d.dC, d.dD, d.dz, d.ddelta_bias, d.dinitial_state};
+}
+
+// Writes dz in place. Returns du, ddelta, dA, dB, dC, dD, ddelta_bias, and the scan's output.
+Tensors mixer_backward(In u, In delta, In A, In B, In C, Optional D, In z, Optional delta_bias,
+                       Optional seq_idx, bool delta_softplus, Optional checkpoints, In dout,
+                       In dz) {
+  Scan scan("selective_scan", {u, delta, A, B, C, D, z, delta_bias, {}, seq_idx, delta_softplus},
+            dz);
+  scan.use_checkpoints(checkpoints);
+  const ScanGradients d = scan.backward(dout, {}, true);
+  return {d.du, d.ddelta, d.dA, d.dB, d.dC, d.dD, d.ddelta_bias, d.out};
+}
+
+Specs infer(const Specs& inputs, const IsSet& is_set) {
+  const TensorSpec &u = inputs[0], &A = inputs[2];
+  Shape state{1};  // With other ranks, the call will say what is wrong.
+  if (u.shape.size() == 3 && A.shape.size() == 2) state = {u.shape[0], u.shape[1], A.shape[1]};
+  return {u,
+          present_if(is_set("has_last_state"), {state, state_dtype(A.dtype)}),
+          {{-1}, DataType::FLOAT32}};
 }
 
 }  // namespace
 
-Tensors scan_forward(In u, In delta, In A, In B, In C, In D, In z, In delta_bias, In initial_state,
-                     In seq_idx, bool delta_softplus, bool reverse, bool return_last_state,
-                     bool return_checkpoints) {
-  Scan scan("selective_scan",
-            {u, delta, A, B, C, D, z, delta_bias, initial_state, seq_idx, delta_softplus, reverse});
-  const Tensor last_state = return_last_state ? scan.add_last_state() : Tensor();
-  const Tensor checkpoints = return_checkpoints ? scan.add_checkpoints() : Tensor();
-  return {scan.forward(), last_state, checkpoints};
-}
-
-Tensors scan_backward(In u, In delta, In A, In B, In C, In D, In z, In delta_bias, In initial_state,
-                      In seq_idx, bool delta_softplus, bool reverse, In checkpoints, In dout,
-                      In dlast_state, In dz, bool recompute_out) {
-  Scan scan("selective_scan",
-            {u, delta, A, B, C, D, z, delta_bias, initial_state, seq_idx, delta_softplus, reverse});
-  scan.use_checkpoints(checkpoints);
-  const ScanGradients d = scan.backward(dout, dlast_state, dz, recompute_out);
-  return {d.du, d.ddelta, d.dA, d.dB, d.dC, d.dD, d.dz, d.ddelta_bias, d.dinitial_state, d.out};
-}
-
-PYBIND11_MODULE(_native, module) {
-  using namespace pybind11::literals;
-  translate_errors();
-  module.def("fwd", &fwd, "u"_a, "delta"_a, "A"_a, "B"_a, "C"_a, "D"_a, "z"_a, "delta_bias"_a,
-             "delta_softplus"_a);
-  module.def("bwd", &bwd, "u"_a, "delta"_a, "A"_a, "B"_a, "C"_a, "D"_a, "z"_a, "delta_bias"_a,
-             "dout"_a, "x"_a, "out"_a, "dz"_a, "delta_softplus"_a, "recompute_out_z"_a);
-  module.def("scan_forward", &scan_forward);
-  module.def("scan_backward", &scan_backward);
-  module.def("state_update", &state_update);
+PK_EXTENSION(module) {
+  const Names common{"u", "delta", "A", "B", "C", "D", "z", "delta_bias"};
+  const Names inputs = joined(common, {"initial_state", "seq_idx"});
+  declare<forward, backward>(
+      module, "selective_scan",
+      {
+          .name = "paddle_kernels_selective_scan",
+          .inputs = inputs,
+          .attributes = {"delta_softplus", "reverse", "has_last_state", "has_checkpoints"},
+          .outputs = {"out", "last_state", "checkpoints"},
+          .backward_inputs = joined(inputs, {"checkpoints", Grad("out"), Grad("last_state")}),
+          .constants = {"seq_idx", "checkpoints"},
+          .infer = infer,
+          .presence_mask = "given",
+      });
+  declare<state_update>(
+      module, "selective_state_update",
+      {
+          .name = "selective_state_update",
+          .inputs = {"state", "x", "dt", "A", "B", "C", "D", "z", "dt_bias", "state_batch_indices"},
+          .attributes = {"dt_softplus"},
+          .outputs = {"out"},
+          .overwritten = {"state"},
+      });
+  define(module, "fwd", fwd, joined(common, {"delta_softplus"}));
+  define(module, "bwd", bwd,
+         joined(common, {"dout", "x", "out", "dz", "delta_softplus", "recompute_out_z"}));
+  define(module, "mixer_backward", mixer_backward,
+         joined(common, {"seq_idx", "delta_softplus", "checkpoints", "dout", "dz"}));
 }
 
 }  // namespace pk::binding

@@ -1,6 +1,6 @@
 """PaddleNLP's selective_scan_cuda_pd: the scan's kernels, without autograd."""
 
-from paddle_kernels._extensions import open_library
+from paddle_kernels._runtime.loading import open_library
 
 __all__ = ["bwd", "fwd"]
 

@@ -72,6 +72,7 @@ __global__ __launch_bounds__(
   const LaneStates<T, Number, kForm> states(block);
   Number g[kLaneStates] = {}, total_decay[kLaneStates];
   FOR_LANE_STATES(i) total_decay[i] = Number{1.f};
+  bool restarted = false;
 
   const auto load = [&](int tile, auto& stage) {
     block.template copy<true, kDelta, kZ, kDout>(tile, &stage.delta);
@@ -87,20 +88,23 @@ __global__ __launch_bounds__(
     for (int quad = kTileQuads - 1; quad >= 0; --quad) {
       const Four<float> dt = states.steps(shared.work.dt, quad);
       const Four<float> dy = states.steps(shared.work.dy, quad);
+      const unsigned restarting = states.restarts(stage.quads[quad]);
       FOR_LANE_STATES(i) {
-        const Four<Number> a = states.decays(stage.quads[quad], dt, i);
+        const Four<Number> a = states.decays(dt, i);
         const Four<Number> C = states.C(stage.quads[quad], i);
 #pragma unroll
         for (int t = kQuadSteps - 1; t >= 0; --t) {
           g[i] = (conjugate(C[t]) * dy[t] + g[i]) * conjugate(a[t]);
+          if (restarting >> t & 1) g[i] = Number{};
         }
       }
     }
-    states.accumulate_decay(shared.work.dt, stage.quads, total_decay);
+    restarted |= states.accumulate_decay(shared.work.dt, stage.quads, total_decay);
   };
   block.template for_each_tile<-1>(shared.stages, load, work, [](int, auto&) {});
   if (!states.active()) return;
-  FOR_LANE_STATES(i) states.summary(block.segment, i) = {conjugate(total_decay[i]), g[i]};
+  FOR_LANE_STATES(i)
+  states.summary(block.segment, i) = {conjugate(total_decay[i]), g[i], restarted};
 }
 
 __device__ inline float from_lane(float value, int lane) {
@@ -135,19 +139,17 @@ class Backward {
         local_held_(local_held),
         block_(block),
         states_(block),
-        next_rotation_(pinned((threadIdx.x & 19) | ((threadIdx.x + 4) & 12))),
-        own_slot_(pinned(threadIdx.x / cuda::kWarp * sizeof(OctetSums<Number>) +
-                         OctetSums<Number>::slot(states_.index(kLaneStates - 1), threadIdx.x & 1) *
-                             sizeof(Four<Number>))),
+        next_rotation_(cuda::keep_in_register(next_in_rotation())),
+        own_slot_(cuda::keep_in_register(
+            threadIdx.x / cuda::kWarp * sizeof(OctetSums<Number>) +
+            OctetSums<Number>::slot(states_.index(kLaneStates - 1), threadIdx.x & 1) *
+                sizeof(Four<Number>))),
         D_(block.own_parameter(p_.D)) {
     held(kHeldA) = {};
     totals() = {};
     FOR_LANE_STATES(i) g_[i] = states_.read(p_.dlast_state, i);
     for (int later = pass_.segments - 1; later > block.segment && states_.active(); --later) {
-      FOR_LANE_STATES(i) {
-        const Summary<Number> summary = states_.summary(later, i);
-        g_[i] = multiply_add(summary.decay, g_[i], summary.offset);
-      }
+      FOR_LANE_STATES(i) g_[i] = states_.summary(later, i).apply(g_[i]);
     }
   }
 
@@ -176,6 +178,12 @@ class Backward {
   }
 
  private:
+  // The lane whose rotation, which is its bits 2 and 3, is one more than this lane's.
+  __device__ static unsigned next_in_rotation() {
+    constexpr unsigned kRotationBits = 0b01100, kOtherBits = 0b10011;
+    return (threadIdx.x & kOtherBits) | ((threadIdx.x + 4) & kRotationBits);
+  }
+
   // Sums over this lane's states, for each step of an octet.
   struct StepSums {
     float y[kOctetSteps] = {}, wA[kOctetSteps] = {}, gB[kOctetSteps] = {};
@@ -214,7 +222,12 @@ class Backward {
     step_sums -= (kTileOctets - octets) * pass_.group_strips * kThreads;
 #pragma unroll 1
     for (int octet = octets - 1; octet >= 0; --octet) {
-      const StepSums sums = run_octet(octet, stage, held(octet));
+      const unsigned restarting = states_.restarts(stage.quads[2 * octet]) |
+                                  states_.restarts(stage.quads[2 * octet + 1]) << kQuadSteps;
+      // Few octets have a restart, so the others get code without the tests for one.
+      const StepSums sums = kConstant || restarting
+                                ? run_octet(octet, stage, held(octet), restarting)
+                                : run_octet(octet, stage, held(octet), 0);
       const float2 y = states_.sum_over_parts(sums.y), wA = states_.sum_over_parts(sums.wA);
       const float2 gB = states_.sum_over_parts(sums.gB);
       __syncthreads();
@@ -232,7 +245,9 @@ class Backward {
     write_step_gradients(tile, stage);
   }
 
-  __device__ StepSums run_octet(int octet, Stage& stage, Four<Number> start) {
+  // Bit t of `restarting` says that step t starts a new sequence.
+  __device__ __forceinline__ StepSums run_octet(int octet, Stage& stage, Four<Number> start,
+                                                unsigned restarting) {
     Quad<Number>* quads = stage.quads + 2 * octet;
     Four<float> dt[2], dtu[2], dy[2];
 #pragma unroll
@@ -247,12 +262,12 @@ class Backward {
     for (int i = 0; i < kLaneStates; ++i) {
       const Four<Number> B[] = {states_.B(quads[0], i), states_.B(quads[1], i)};
       const Four<Number> C[] = {states_.C(quads[0], i), states_.C(quads[1], i)};
-      const Four<Number> a[] = {states_.decays(quads[0], dt[0], i),
-                                states_.decays(quads[1], dt[1], i)};
+      const Four<Number> a[] = {states_.decays(dt[0], i), states_.decays(dt[1], i)};
       Number h[kOctetSteps + 1] = {start[i]};
 #pragma unroll
       for (int t = 0; t < kOctetSteps; ++t) {
         const int half = t / 4, k = t % 4;
+        if (restarting >> t & 1) h[t] = Number{};
         h[t + 1] = multiply_add(a[half][k], h[t], B[half][k] * dtu[half][k]);
         sums.y[t] += real_product(C[half][k], h[t + 1]);
         if (i > 0) dC[t] = from_lane(dC[t], next_rotation_);
@@ -263,7 +278,7 @@ class Backward {
       for (int t = kOctetSteps - 1; t >= 0; --t) {
         const int half = t / 4, k = t % 4;
         const Number g = conjugate(C[half][k]) * dy[half][k] + g_[i];
-        g_[i] = g * conjugate(a[half][k]);
+        g_[i] = restarting >> t & 1 ? Number{} : g * conjugate(a[half][k]);
         const Number w = g_[i] * conjugate(h[t]);
         dA_[i] += w * dt[half][k];
         sums.wA[t] += real_product(w, conjugate(states_.rate[i]));

@@ -40,8 +40,8 @@ struct Block {
       : pass(pass),
         p(pass.p),
         strip_tensors(strip_tensors),
-        own_pairs(pinned(StepValues::pair_offset(own_channel(), own_pair()))),
-        own_vector(pinned(16 * threadIdx.x)) {
+        own_pairs(cuda::keep_in_register(StepValues::pair_offset(own_channel(), own_pair()))),
+        own_vector(cuda::keep_in_register(16 * threadIdx.x)) {
     const unsigned strips = pass.strips, group_strips = pass.group_strips, groups = p.groups;
     strip = blockIdx.x % strips;
     segment = blockIdx.x / strips + pass.first_segment;

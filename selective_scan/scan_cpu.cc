@@ -8,8 +8,9 @@
 //   dB_t = g_t * dt_t * u_t     dC_t = dy_t * h_t        du_t = sum of dt_t * g_t * B_t + D * dy_t
 #include <algorithm>
 
-#include "common/cpu.h"
+#include "common/cpu/cpu.h"
 #include "selective_scan/scan_numbers.h"
+#include "selective_scan/valid_dtypes.h"
 
 namespace pk::scan {
 namespace {
@@ -145,12 +146,14 @@ class Strip {
     load(p_.u, u_);
     load(p_.delta, delta_);
     for (int t = 0; t < steps_; ++t) {
-      reset_[t] = reset_at(p_, batch_, step_at(t));
+      restarts_[t] = restarts_at(p_, batch_, step_at(t));
       FOR_LANES(c) dt_[t][c] = delta_[t][c] + bias_[c];
       if (p_.delta_softplus) FOR_LANES(c) dt_[t][c] = softplus(dt_[t][c]);
       FOR_LANES(c) y_[t][c] = D_[c] * u_[t][c];
     }
   }
+
+  const Lanes<Number>& state_before(int t) const { return restarts_[t] ? kZeros : h_[t]; }
 
   // Takes h through the tile for state n, adding to y_ and leaving the history in a_ and h_.
   void advance(int64_t n, Lanes<Number>& h) {
@@ -161,13 +164,14 @@ class Strip {
           step_factor<Number>(p_.B, p_.B_constant, batch_, group_, n, step_at(t));
       const Number C = C_[t] =
           step_factor<Number>(p_.C, p_.C_constant, batch_, group_, n, step_at(t));
-      const float reset = reset_[t];
+      const Lanes<Number>& before = state_before(t);
       FOR_LANES(c) {
-        a_[t][c] = decay(state.rate[c], dt_[t][c], reset);
-        h_[t + 1][c] = a_[t][c] * h_[t][c] + B * state.B[c] * (dt_[t][c] * u_[t][c]);
+        a_[t][c] = decay(state.rate[c], dt_[t][c]);
+        h_[t + 1][c] = a_[t][c] * before[c] + B * state.B[c] * (dt_[t][c] * u_[t][c]);
         y_[t][c] += real_product(C * state.C[c], h_[t + 1][c]);
       }
       if (p_.chunk_states.data) FOR_LANES(c) state.total_decay[c] = state.total_decay[c] * a_[t][c];
+      if (restarts_[t]) std::fill_n(state.total_decay, kLanes, Number{});
     }
     std::copy_n(h_[steps_], kLanes, h);
   }
@@ -195,10 +199,12 @@ class Strip {
     Lanes<Number> dA = {}, dB, dC;
     for (int t = steps_ - 1; t >= 0; --t) {
       const Number B = B_[t], C = C_[t];
+      const bool restarts = restarts_[t];
+      const Lanes<Number>& before = state_before(t);
       FOR_LANES(c) {
         const Number g = state.g[c] + conjugate(C * state.C[c]) * dy_[t][c];
-        state.g[c] = g * conjugate(a_[t][c]);
-        const Number w = state.g[c] * conjugate(h_[t][c]);
+        state.g[c] = restarts ? Number{} : g * conjugate(a_[t][c]);
+        const Number w = state.g[c] * conjugate(before[c]);
         dA[c] += w * dt_[t][c];
         ddt_[t][c] += real_product(w, conjugate(state.rate[c]));
         gB_[t][c] += real_product(g, conjugate(B * state.B[c]));
@@ -244,6 +250,7 @@ class Strip {
     if (p_.out.data) store_output();
   }
 
+  static constexpr Lanes<Number> kZeros = {};
   const pk_scan_params& p_;
   const int64_t task_, tiles_;
   StateLanes<Number>* const states_;
@@ -255,7 +262,7 @@ class Strip {
   Tile dt_, y_, dy_, ddt_, gB_;
   Lanes<Number> a_[kSteps], h_[kSteps + 1];
   Number B_[kSteps], C_[kSteps];
-  float reset_[kSteps];
+  bool restarts_[kSteps];
 };
 
 struct Tasks {
@@ -300,6 +307,7 @@ void add_partials(const pk_scan_params& p, const Partials<Number>& partials) {
 }  // namespace
 
 PK_EXPORT int pk_scan_forward_cpu(const pk_scan_params* params, pk_launch* launch) {
+  if (!has_valid_dtypes(*params)) return PK_UNSUPPORTED_DTYPE;
   const pk_scan_params& p = *params;
   return dispatch_number(p, [&](auto number) {
     using Number = decltype(number);
@@ -315,6 +323,7 @@ PK_EXPORT int pk_scan_forward_cpu(const pk_scan_params* params, pk_launch* launc
 }
 
 PK_EXPORT int pk_scan_backward_cpu(const pk_scan_params* params, pk_launch* launch) {
+  if (!has_valid_dtypes(*params)) return PK_UNSUPPORTED_DTYPE;
   const pk_scan_params& p = *params;
   return dispatch_number(p, [&](auto number) {
     using Number = decltype(number);

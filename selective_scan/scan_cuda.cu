@@ -1,15 +1,18 @@
 // The scan's CUDA entry points.
 #include "selective_scan/scan_pass.cuh"
+#include "selective_scan/valid_dtypes.h"
 
 namespace pk::scan {
 
 PK_EXPORT int pk_scan_forward_cuda(const pk_scan_params* params, pk_launch* launch) {
+  if (!has_valid_dtypes(*params)) return PK_UNSUPPORTED_DTYPE;
   return cuda::dispatch(params->u.dtype, [&](auto type) {
     return ScanFor<decltype(type)>::forward(*params, launch);
   });
 }
 
 PK_EXPORT int pk_scan_backward_cuda(const pk_scan_params* params, pk_launch* launch) {
+  if (!has_valid_dtypes(*params)) return PK_UNSUPPORTED_DTYPE;
   return cuda::dispatch(params->u.dtype, [&](auto type) {
     return ScanFor<decltype(type)>::backward(*params, launch);
   });

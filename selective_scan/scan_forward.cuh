@@ -64,6 +64,7 @@ __device__ void scan_segment(const Pass<Number>& pass, bool summarizing) {
 
   Four<Number> h{};
   Number total_decay[kLaneStates];
+  bool restarted = false;
   FOR_LANE_STATES(i) {
     total_decay[i] = Number{1.f};
     if (block.segment == 0) h[i] = states.read(p.initial_state, i);
@@ -71,13 +72,13 @@ __device__ void scan_segment(const Pass<Number>& pass, bool summarizing) {
   for (int earlier = 0; earlier < block.segment && !summarizing && states.active(); ++earlier) {
     FOR_LANE_STATES(i) {
       const Summary<Number> summary = states.summary(earlier, i);
-      h[i] = multiply_add(summary.decay, h[i], summary.offset);
+      h[i] = summary.apply(h[i]);
       total_decay[i] = total_decay[i] * summary.decay;
     }
   }
 
-  const unsigned own_y =
-      pinned(states.part() * sizeof(PartOfY) + StepValues::quad_offset(states.strip_channel()));
+  const unsigned own_y = cuda::keep_in_register(states.part() * sizeof(PartOfY) +
+                                                StepValues::quad_offset(states.strip_channel()));
   const bool saves = pass.checkpoints && !summarizing && states.active();
   Number* checkpoint = &states.in_checkpoint(block.checkpoint(block.first_tile), 0);
   const auto load = [&](int tile, auto& stage) {
@@ -112,7 +113,7 @@ __device__ void scan_segment(const Pass<Number>& pass, bool summarizing) {
     }
     if (!summarizing && !writes_chunks) return;
 
-    states.accumulate_decay(shared.work.dt, stage.quads, total_decay);
+    restarted |= states.accumulate_decay(shared.work.dt, stage.quads, total_decay);
     constexpr int kChunkTiles = PK_SCAN_CHUNK / kTileSteps;
     const bool ends_chunk = (tile + 1) % kChunkTiles == 0 || tile + 1 == pass.tiles;
     FOR_LANE_STATES(i) {
@@ -128,7 +129,7 @@ __device__ void scan_segment(const Pass<Number>& pass, bool summarizing) {
     // Segment 0 leaves its true state as the offset, so the others need no initial state.
     const bool leaves_summary = summarizing || (block.segment == 0 && pass.segments > 1);
     if (leaves_summary && states.active())
-      states.summary(block.segment, i) = {total_decay[i], h[i]};
+      states.summary(block.segment, i) = {total_decay[i], h[i], restarted};
     if (kOutputs && block.segment == pass.segments - 1) states.write(h[i], p.last_state, i);
   }
 }

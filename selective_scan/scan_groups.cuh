@@ -21,18 +21,18 @@ __global__ void pack_quads(const Pass<Number> pass, Quad<Number>* quads) {
   if (b >= p.batch) return;
   const int n = threadIdx.x % kSliceStates, state = pass.first_state + n;
   Four<Number> B{}, C{};
-  Four<float> reset{};
+  unsigned restarts = 0;
 #pragma unroll
   for (int k = 0; k < kQuadSteps; ++k) {
     const int64_t t = step_in_memory(p, index - row * per_row, k);
     if (t < 0 || state >= p.states) continue;
     B[k] = step_factor<Number>(p.B, p.B_constant, b, g, state, t);
     C[k] = step_factor<Number>(p.C, p.C_constant, b, g, state, t) * kOutputWeight<Number>;
-    if (n == 0) reset[k] = reset_at(p, b, t);
+    if (n == 0) restarts |= restarts_at(p, b, t) << k;
   }
   quads[index].B[n] = B;
   quads[index].C[n] = C;
-  if (n == 0) quads[index].reset = reset;
+  if (n == 0) quads[index].restarts = restarts;
 }
 
 // A thread adds dB or dC of one state and one quad over the strips of a group.

@@ -11,10 +11,6 @@
 
 namespace pk::scan {
 
-struct Complex {
-  float re, im;
-};
-
 template <typename Number>
 constexpr bool kIsComplex = std::is_same_v<Number, Complex>;
 
@@ -40,14 +36,11 @@ PK_INLINE Complex conjugate(Complex a) { return {a.re, -a.im}; }
 PK_INLINE float real_product(float a, float b) { return a * b; }
 PK_INLINE float real_product(Complex a, Complex b) { return a.re * b.re - a.im * b.im; }
 
-// Adding this to an exponent forgets the state.
-constexpr float kReset = -INFINITY;
+// exp(dt * A), given rate = A * log2(e).
+PK_INLINE float decay(float rate, float dt) { return power_of_two(rate * dt); }
 
-// exp(dt * A), given rate = A * log2(e), and 0 if `reset` is kReset rather than 0.
-PK_INLINE float decay(float rate, float dt, float reset) { return power_of_two(rate * dt + reset); }
-
-PK_INLINE Complex decay(Complex rate, float dt, float reset) {
-  const float magnitude = decay(rate.re, dt, reset);
+PK_INLINE Complex decay(Complex rate, float dt) {
+  const float magnitude = decay(rate.re, dt);
   float sine, cosine;
 #ifdef __CUDA_ARCH__
   sincospif(rate.im * dt * 0.220635600f, &sine, &cosine);  // ln(2) / pi
@@ -110,11 +103,12 @@ PK_INLINE Number channel_factor(const pk_tensor& tensor, bool constant, int64_t 
   return constant ? read_number<Number>(tensor, c, n) : Number{1.f};
 }
 
-// kReset if step t starts a new sequence in the direction of the scan, else 0.
-PK_INLINE float reset_at(const pk_scan_params& p, int64_t b, int64_t t) {
+// Whether step t starts a new sequence in the direction of the scan. The state is then dropped, not
+// multiplied by zero, which would carry an infinity over as NaN.
+PK_INLINE bool restarts_at(const pk_scan_params& p, int64_t b, int64_t t) {
   const int64_t previous = p.reverse ? t + 1 : t - 1;
-  if (!p.seq_idx.data || previous < 0 || previous >= p.length) return 0.f;
-  return read_integer(p.seq_idx, b, t) == read_integer(p.seq_idx, b, previous) ? 0.f : kReset;
+  if (!p.seq_idx.data || previous < 0 || previous >= p.length) return false;
+  return read_integer(p.seq_idx, b, t) != read_integer(p.seq_idx, b, previous);
 }
 
 template <typename Body>

@@ -9,8 +9,8 @@
 //            summarises each segment, and then all segments run side by side.
 #pragma once
 
-#include "common/launch.cuh"
-#include "common/pack.cuh"
+#include "common/cuda/pack.cuh"
+#include "common/cuda/reduce.cuh"
 #include "selective_scan/scan_numbers.h"
 
 namespace pk::scan {
@@ -33,7 +33,7 @@ struct alignas(16) Four {
 template <typename Number>
 struct Quad {
   Four<Number> B[kSliceStates], C[kSliceStates];
-  Four<float> reset;
+  unsigned restarts;  // Bit t says that step t starts a new sequence.
 };
 
 // dB and dC for eight steps, summed over some channels.
@@ -45,10 +45,16 @@ struct OctetSums {
   __device__ static int slot(int state, bool is_dC) { return (2 * state + is_dC) ^ (state & 4); }
 };
 
-// A segment maps the state that enters it to decay * state + offset.
+// A segment maps the state that enters it to decay * state + offset, or to the offset alone if a
+// sequence starts in it.
 template <typename Number>
 struct Summary {
   Number decay, offset;
+  bool restarts;
+
+  __device__ Number apply(Number state) const {
+    return restarts ? offset : multiply_add(decay, state, offset);
+  }
 };
 
 // Kernels are compiled in four forms, each able to do more than the one before.

@@ -33,11 +33,11 @@ class LaneStates {
   __device__ explicit LaneStates(const Block<T, Number, kForm>& block)
       : block_(block),
         pass_(block.pass),
-        quads_(pinned(StepValues::quad_offset(strip_channel()))),
-        pairs_(pinned(StepValues::pair_offset(strip_channel(), part()))) {
+        quads_(cuda::keep_in_register(StepValues::quad_offset(strip_channel()))),
+        pairs_(cuda::keep_in_register(StepValues::pair_offset(strip_channel(), part()))) {
     const pk_scan_params& p = pass_.p;
     FOR_LANE_STATES(i) {
-      rows_[i] = kRotated || i == 0 ? pinned(index(i) * sizeof(Four<Number>))
+      rows_[i] = kRotated || i == 0 ? cuda::keep_in_register(index(i) * sizeof(Four<Number>))
                                     : rows_[0] + i * sizeof(Four<Number>);
       rate[i] = B_factor_[i] = C_factor_[i] = Number{};
       if (!exists(i)) continue;
@@ -90,12 +90,14 @@ class LaneStates {
     return scaled(quad.C, i, C_factor_[i]);
   }
 
-  __device__ Four<Number> decays(const Quad<Number>& quad, Four<float> dt, int i) const {
-    const Four<float> reset =
-        kForm == Form::kPlain ? Four<float>{{-0.f, -0.f, -0.f, -0.f}} : quad.reset;
-    Four<Number> result;  // Adding -0 changes nothing, so the compiler leaves it out.
+  __device__ static unsigned restarts(const Quad<Number>& quad) {
+    return kForm == Form::kPlain ? 0 : quad.restarts;
+  }
+
+  __device__ Four<Number> decays(Four<float> dt, int i) const {
+    Four<Number> result;
 #pragma unroll
-    for (int t = 0; t < kQuadSteps; ++t) result[t] = decay(rate[i], dt[t], reset[t]);
+    for (int t = 0; t < kQuadSteps; ++t) result[t] = decay(rate[i], dt[t]);
     return result;
   }
 
@@ -104,12 +106,14 @@ class LaneStates {
   __device__ void advance(Stage& stage, Shared& shared, int quad, Four<Number>& h,
                           float* y = nullptr) const {
     const Four<float> dt = steps(shared.dt, quad), dtu = steps(shared.dtu, quad);
+    const unsigned restarting = restarts(stage.quads[quad]);
     FOR_LANE_STATES(i) {
-      const Four<Number> a = decays(stage.quads[quad], dt, i), b = B(stage.quads[quad], i);
+      const Four<Number> a = decays(dt, i), b = B(stage.quads[quad], i);
       const Four<Number> c = y ? C(stage.quads[quad], i) : Four<Number>{};
 #pragma unroll
       for (int t = 0; t < kQuadSteps; ++t) {
-        h[i] = multiply_add(a[t], h[i], b[t] * dtu[t]);
+        const Number input = b[t] * dtu[t];
+        h[i] = restarting >> t & 1 ? input : multiply_add(a[t], h[i], input);
         if (y) y[t] += real_product(c[t], h[i]);
       }
     }
@@ -132,21 +136,20 @@ class LaneStates {
     return values.pair(octet, pairs_);
   }
 
-  // Multiplies `total` by each state's product of decays over a tile.
-  __device__ void accumulate_decay(StepValues& shared_dt, const Quad<Number>* quads,
+  // Multiplies `total` by each state's product of decays over a tile, and says whether a sequence
+  // starts in it.
+  __device__ bool accumulate_decay(StepValues& shared_dt, const Quad<Number>* quads,
                                    Number* total) const {
     OwnValues dt;
     shared_dt.read(pairs_, dt);
-    float elapsed = 0, reset = 0;
-    FOR_OWN_STEPS(i) {
-      elapsed += dt[i];
-      if (kForm != Form::kPlain) reset += quads[i].reset.values[part()];
-    }
-    for (const int distance : {2, 16}) {
+    float elapsed = 0;
+    FOR_OWN_STEPS(i) elapsed += dt[i];
+    for (const int distance : {2, 16})
       elapsed += __shfl_xor_sync(cuda::kAllLanes, elapsed, distance);
-      if (kForm != Form::kPlain) reset += __shfl_xor_sync(cuda::kAllLanes, reset, distance);
-    }
-    FOR_LANE_STATES(i) total[i] = total[i] * decay(rate[i], elapsed, reset);
+    const bool restarted = kForm != Form::kPlain &&
+                           __any_sync(cuda::kAllLanes, restarts(quads[threadIdx.x % kTileQuads]));
+    FOR_LANE_STATES(i) total[i] = restarted ? Number{} : total[i] * decay(rate[i], elapsed);
+    return restarted;
   }
 
   Number rate[kLaneStates];  // A * log2(e)

@@ -5,7 +5,7 @@
 // of each octet. This is the layout of ldmatrix, which can also transpose.
 #pragma once
 
-#include "common/copy.cuh"
+#include "common/cuda/copy.cuh"
 #include "selective_scan/scan_pass.cuh"
 
 #define FOR_OWN_STEPS(i) _Pragma("unroll") for (int i = 0; i < kOwnSteps; ++i)
@@ -20,12 +20,6 @@ using OwnValues = float[kOwnSteps];
 __device__ inline unsigned own_channel() { return threadIdx.x / kChannelLanes; }
 __device__ inline unsigned own_pair() { return threadIdx.x % kChannelLanes; }
 __device__ inline int own_step(int i) { return i / 2 * kOctetSteps + 2 * own_pair() + i % 2; }
-
-// The compiler would derive an offset from threadIdx again at every use, at a tenth of the
-// kernel's instructions. It cannot see through a shuffle, and so keeps the result in a register.
-__device__ inline unsigned pinned(unsigned value) {
-  return __shfl_sync(cuda::kAllLanes, value, threadIdx.x % cuda::kWarp);
-}
 
 template <typename T>
 __device__ T load_and_fetch_line(const void* global) {
@@ -144,13 +138,13 @@ class TileAccess {
 
  public:
   __device__ TileAccess()
-      : row_(pinned(threadIdx.x / Buffer::kRowVectors)),
-        column_bytes_(pinned(threadIdx.x % Buffer::kRowVectors * 16)),
-        vector_(pinned(Buffer::offset(row_, column_bytes_ / sizeof(T)))) {
+      : row_(cuda::keep_in_register(threadIdx.x / Buffer::kRowVectors)),
+        column_bytes_(cuda::keep_in_register(threadIdx.x % Buffer::kRowVectors * 16)),
+        vector_(cuda::keep_in_register(Buffer::offset(row_, column_bytes_ / sizeof(T)))) {
     // Each lane names one row of four 8 x 8 matrices, one matrix for each octet.
     const unsigned lane = threadIdx.x % cuda::kWarp, channel = threadIdx.x / cuda::kWarp * 8;
-    matrix_row_[0] = pinned(Buffer::offset(channel + lane % 8, lane / 8 * 8));
-    matrix_row_[1] = pinned(Buffer::offset(lane, channel));
+    matrix_row_[0] = cuda::keep_in_register(Buffer::offset(channel + lane % 8, lane / 8 * 8));
+    matrix_row_[1] = cuda::keep_in_register(Buffer::offset(lane, channel));
   }
 
   __device__ void read(Buffer& buffer, const Tiled& tensor, OwnValues& values) const {

@@ -2,9 +2,10 @@
 // the states.
 #include <algorithm>
 
-#include "common/cpu.h"
+#include "common/cpu/cpu.h"
 #include "common/functions.h"
 #include "selective_scan/scan.h"
+#include "selective_scan/valid_dtypes.h"
 
 namespace pk::cpu {
 namespace {
@@ -57,6 +58,7 @@ void update_channels(const pk_scan_update_params& p, int64_t b, int64_t head, in
 }  // namespace
 
 PK_EXPORT int pk_scan_update_cpu(const pk_scan_update_params* params, pk_launch*) {
+  if (!has_valid_dtypes(*params)) return PK_UNSUPPORTED_DTYPE;
   const pk_scan_update_params& p = *params;
   const int64_t runs = ceil_div(p.channels, kChannels), tasks = p.batch * p.heads * runs;
   parallel_for(

@@ -4,10 +4,11 @@
 // channel. The state is nearly all of the traffic, so there kLanes lanes share a channel, a pack
 // each, and the warp covers its channels in kLanes dense accesses. A block's warps take the same
 // channels, and so find A in L1.
+#include "common/cuda/launch.cuh"
+#include "common/cuda/pack.cuh"
 #include "common/functions.h"
-#include "common/launch.cuh"
-#include "common/pack.cuh"
 #include "selective_scan/scan.h"
+#include "selective_scan/valid_dtypes.h"
 
 namespace pk::cuda {
 namespace {
@@ -139,6 +140,7 @@ int update(const pk_scan_update_params& p, const pk_launch* context) {
 }  // namespace
 
 PK_EXPORT int pk_scan_update_cuda(const pk_scan_update_params* params, pk_launch* launch) {
+  if (!has_valid_dtypes(*params)) return PK_UNSUPPORTED_DTYPE;
   const pk_scan_update_params& p = *params;
   return dispatch(p.state.dtype, [&](auto type) {
     using State = decltype(type);

@@ -51,8 +51,10 @@ class Attention:
 
     def arguments(self, padded_lse=False):
         """q, k and v, then out, lse and seed_offset, then out_grad."""
-        padding = [(0, 0), (0, 0), (0, -len(self.i) % 128 * padded_lse)]
-        lse = Input(np.pad(self.lse.values, padding, constant_values=np.nan))
+        # A padded one has its rows end to end, and the slack after the last.
+        *leading, queries = self.lse.values.shape
+        lse = Input(np.full((*leading, queries + -queries % 128 * padded_lse), np.nan))
+        lse.values.flat[: self.lse.values.size] = self.lse.values.flat
         qkv = [value.tensor() for value in (self.q, self.k, self.v)]
         return qkv, [self.out.tensor(), lse.tensor(), no_seed()], self.dout.tensor()
 

@@ -12,6 +12,37 @@ from tests.support import HAS_GPU
 os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail if Paddle sees no GPU")
+    parser.addoption(
+        "--random-seconds",
+        type=float,
+        default=0,
+        help="how long each test of test_random.py goes on drawing problems",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--require-gpu") and not HAS_GPU:
+        raise pytest.UsageError("--require-gpu: Paddle sees no GPU")
+
+
+@pytest.fixture(autouse=True)
+def default_device():
+    """No test inherits the device of the one before."""
+    paddle.set_device("cpu")
+
+
+@pytest.fixture
+def deterministic():
+    """Attention's dq is then bit-identical from run to run too."""
+    flags = {"FLAGS_cudnn_deterministic": True} if HAS_GPU else {}
+    before = paddle.get_flags(list(flags))
+    paddle.set_flags(flags)
+    yield
+    paddle.set_flags(before)
+
+
 @pytest.fixture(params=["cpu", "gpu"] if HAS_GPU else ["cpu"])
 def device(request):
     paddle.set_device(request.param)

@@ -1,115 +1,115 @@
-"""Each differentiable function with its reference and arguments, for tests of them all."""
+"""The shipped cases, as the tests of every operator use them."""
 
-from itertools import combinations
+from dataclasses import dataclass, replace
 
+import numpy as np
 import paddle
 import pytest
 
-import paddle_kernels as pk
-from tests import cases
-from tests.support import Input, as_list, random_like, tensors, trainable
+from paddle_kernels.builder.extensions import EXTENSIONS
+from paddle_kernels.cases import all_cases
+from paddle_kernels.cases.case import Choices, Operand, Role
+from tests.support import Input, as_list, random_like, tensors
+
+CASES = all_cases()
 
 
-def conv_case(rng, shape, layout):
-    return cases.conv(rng, shape, layout=layout) | cases.conv_states(rng, shape, 4)
+def each(holds=lambda case: True):
+    return pytest.mark.parametrize("case", [*filter(holds, CASES)], ids=lambda case: case.name)
 
 
-def scan_case(rng, shape, layout):
-    initial = cases.numbers(rng, (*shape[:2], 16))
-    return cases.scan(rng, shape, layout=layout) | {
-        "initial_state": initial,
-        "return_last_state": True,
-    }
+EACH_CASE = each()
+EACH_DIFFERENTIABLE = each(lambda case: case.differentiable)
+EACH_KERNEL = each(lambda case: not case.uses_paddles_kernels)
 
 
-def fused_norm_case(rng, shape, _):
-    return cases.norm(rng, shape) | cases.fusions(rng, shape, residual="float32", gate="before")
+@dataclass
+class OtherChoices(Choices):
+    """Takes the option at this index, or the last."""
+
+    index: int = 0
+
+    def among(self, *options):
+        return options[min(self.index, len(options) - 1)]
 
 
-def softmax_case(rng, shape, layout):
-    x = Input(rng.standard_normal(shape), layout=layout)
-    return {"x": x, "mask": Input(rng.standard_normal(shape[2]), frozen=True), "scale": 0.7}
+def dtypes_of(case):
+    """On the current device, from the most precise."""
+    on_gpu = paddle.get_device() != "cpu"
+    return (
+        EXTENSIONS[case.extensions[0]].gpu_dtypes if on_gpu else ("float32", "float16", "bfloat16")
+    )
 
 
-def rope_case(rng, shape, _):
-    q, k = (Input(rng.standard_normal((*shape, 8))) for _ in range(2))
-    return {"x": q, "k": k, "freqs": Input(rng.uniform(-9, 9, (shape[0], 4)), frozen=True)}
+def as_inputs(case, arguments, layout="first"):
+    """`layout` is that of the activations. What a model would train is trainable."""
+
+    def as_input(operand):
+        trains = case.differentiable and operand.role in (Role.ACTIVATION, Role.PARAMETER)
+        is_laid_out = operand.role is Role.ACTIVATION and operand.values.ndim > 1
+        own = layout if is_laid_out else "first"
+        return Input(operand.values, operand.dtype, own, not trains, operand.role, operand.optional)
+
+    return {k: as_input(v) if isinstance(v, Operand) else v for k, v in arguments.items()}
 
 
-def causal_softmax_case(rng, shape, layout):
-    return {"x": Input(rng.standard_normal(shape), layout=layout), "scale": 0.7}
+def problem(case, rng, shape=(2, 8, 40), layout="last", dtype=None, variant=0):
+    choices = OtherChoices(rng, shape, dtype or dtypes_of(case)[0], variant)
+    return as_inputs(case, case.arguments(choices), layout)
 
 
-def cached_rope_case(rng, shape, _):
-    cos, sin = (Input(rng.uniform(-1, 1, (shape[0], 8)), frozen=True) for _ in range(2))
-    return {"x": Input(rng.standard_normal((*shape, 8))), "cos": cos, "sin": sin}
+def names(inputs, holds=lambda value: True):
+    return [name for name, value in inputs.items() if isinstance(value, Input) and holds(value)]
 
 
-def rotate_one(function):
-    return lambda x, cos, sin: function(x, cos, sin, interleaved=True)
+def trained(inputs):
+    return names(inputs, lambda value: not value.frozen)
 
 
-def rotate_pair(function):
-    return lambda x, k, freqs: function((x, k), freqs)
+def floats(inputs):
+    return names(inputs, lambda value: value.values.dtype.kind == "f")
 
 
-# name: (function, reference, arguments for a shape and layout, optional tensors)
-OPERATORS = {
-    "rms_norm": (
-        pk.rms_norm,
-        pk.rms_norm_ref,
-        lambda r, s, _: cases.norm(r, s, centered=False),
-        [],
-    ),
-    "layer_norm": (pk.layer_norm, pk.layer_norm_ref, lambda r, s, _: cases.norm(r, s), []),
-    "fused_norm": (
-        pk.layer_norm,
-        pk.layer_norm_ref,
-        fused_norm_case,
-        ["weight", "bias", "residual", "gate"],
-    ),
-    "conv": (pk.causal_conv1d_fn, pk.causal_conv1d_ref, conv_case, ["bias", "initial_states"]),
-    "scan": (
-        *(pk.selective_scan_fn, pk.selective_scan_ref, scan_case),
-        ["D", "z", "delta_bias", "initial_state"],
-    ),
-    "mamba": (
-        *(pk.mamba_inner_fn, pk.mamba_inner_ref, lambda r, s, x: cases.mamba(r, s, layout=x)),
-        ["conv1d_bias", "out_proj_bias", "D", "delta_bias"],
-    ),
-    "softmax": (pk.scaled_masked_softmax, pk.scaled_masked_softmax_ref, softmax_case, []),
-    "rope": (rotate_pair(pk.rotary_embedding), rotate_pair(pk.rotary_embedding_ref), rope_case, []),
-    "causal_softmax": (
-        pk.scaled_causal_softmax,
-        pk.scaled_causal_softmax_ref,
-        causal_softmax_case,
-        [],
-    ),
-    "cached_rope": (
-        rotate_one(pk.rotary_embedding_cached),
-        rotate_one(pk.rotary_embedding_cached_ref),
-        cached_rope_case,
-        [],
-    ),
-}
-KERNELS = [name for name in OPERATORS if name != "mamba"]
-EACH_OPERATOR = pytest.mark.parametrize("name", OPERATORS)
+def states(inputs):
+    return names(inputs, lambda value: value.role is Role.STATE)
 
 
-def subsets(items):
-    return [set(chosen) for size in range(len(items) + 1) for chosen in combinations(items, size)]
+def has_state(case):
+    arguments = case.arguments(Choices(np.random.default_rng(0), (1, 1, 1)))
+    return bool(states(as_inputs(case, arguments)))
 
 
-def results_of(function, arguments, cotangents):
-    outputs = as_list(function(**arguments))
-    paddle.autograd.backward(outputs, cotangents)
-    return {f"output {i}": output for i, output in enumerate(outputs)} | {
-        name: leaf.grad for name, leaf in trainable(arguments).items()
-    }
+def changed(inputs, keys, **fields):
+    return inputs | {key: replace(inputs[key], **fields) for key in keys}
 
 
-def prepare(name, rng, shape=(2, 8, 40), layout="last"):
-    function, _, make, _ = OPERATORS[name]
-    inputs = make(rng, shape, layout)
-    outputs = as_list(function(**tensors(inputs)))
-    return function, inputs, [random_like(output, rng).tensor() for output in outputs]
+def tracked(case, outputs):
+    """The outputs that have a gradient."""
+    return [y for index, y in enumerate(as_list(outputs)) if index not in case.constant_outputs]
+
+
+def without_constants(case, function):
+    return lambda **arguments: tracked(case, function(**arguments))
+
+
+def cotangents_for(case, inputs, rng):
+    return [random_like(y, rng) for y in tracked(case, case.function(**tensors(inputs)))]
+
+
+def results_of(case, inputs, cotangents, function=None, arguments=None):
+    """The outputs, the gradients and the states, by name."""
+    arguments = arguments or tensors(inputs)
+    outputs = as_list((function or case.function)(**arguments))
+    if trained(inputs):
+        given = [c.tensor() if isinstance(c, Input) else c for c in cotangents]
+        pairs = [
+            pair
+            for pair in zip(tracked(case, outputs), given, strict=True)
+            if not pair[0].stop_gradient
+        ]
+        paddle.autograd.backward(*map(list, zip(*pairs, strict=True)))
+    return (
+        {f"output {index}": output for index, output in enumerate(outputs)}
+        | {f"gradient of {name}": arguments[name].grad for name in trained(inputs)}
+        | {name: arguments[name] for name in states(inputs)}
+    )

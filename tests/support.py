@@ -1,7 +1,9 @@
 """Makes tensors of any dtype and layout, and compares an operator with its float64 reference."""
 
+import gc
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import paddle
@@ -43,13 +45,17 @@ class Input:
     """Values, rounded to `dtype`, and how they lie in memory.
 
     first: dense. last: the last two axes swapped. Either may be followed by "+offset" (a slice of
-    a larger tensor, off alignment) or "+gaps" (every second element).
+    a larger tensor, off alignment), "+half" (the first half of one), "+gaps" (every second element),
+    "+reversed" or "+upended" (the last or first axis backwards), or "+broadcast" (the first axis has
+    stride 0).
     """
 
     values: np.ndarray
     dtype: str = "float32"
     layout: str = "first"
     frozen: bool = False
+    role: object = None  # These two are those of a case's operand.
+    optional: bool = False
 
     def __post_init__(self):
         self.values = _widened(_stored(self.values, self.dtype))
@@ -57,23 +63,29 @@ class Input:
     def tensor(self):
         stored, swapped = _stored(self.values, self.dtype), self.layout.startswith("last")
         stored = stored.swapaxes(-1, -2) if swapped else stored
-        size = stored.shape[-1]
-        window = {"offset": slice(1, size + 1), "gaps": slice(0, 2 * size, 2)}.get(
-            self.layout.partition("+")[2]
-        )
+        size, variant = stored.shape[-1] if stored.ndim else 0, self.layout.partition("+")[2]
+        windows = {"offset": slice(1, size + 1), "half": slice(size), "gaps": slice(0, 2 * size, 2)}
+        backwards = {"reversed": np.s_[..., ::-1], "upended": np.s_[::-1]}.get(variant)
+        window = windows.get(variant) if stored.size else None
         if window:
             # NaN around the values shows any read that strays.
-            padded = _stored(np.full([*stored.shape[:-1], window.stop + 2], np.nan), self.dtype)
+            width = 2 * size if variant == "half" else window.stop + 2
+            filler = np.nan if self.values.dtype.kind in "fc" else 99
+            padded = _stored(np.full([*stored.shape[:-1], width], filler), self.dtype)
             padded[..., window] = stored
             tensor = paddle.to_tensor(padded)[..., window]
+        elif backwards and stored.size:
+            tensor = paddle.to_tensor(stored[backwards].copy())[backwards]
         else:
-            tensor = paddle.to_tensor(np.ascontiguousarray(stored))
+            tensor = paddle.to_tensor(stored.copy())
+        if variant == "broadcast" and stored.size:
+            tensor = tensor.as_strided(tensor.shape, [0, *tensor.strides[1:]])
         if swapped:
             tensor = tensor.transpose([*range(tensor.ndim - 2), tensor.ndim - 1, tensor.ndim - 2])
         return self._leaf(tensor)
 
     def exact(self):
-        return self._leaf(paddle.to_tensor(np.ascontiguousarray(self.values)))
+        return self._leaf(paddle.to_tensor(self.values.copy()))
 
     def _leaf(self, tensor):
         tensor.stop_gradient = self.frozen or self.values.dtype.kind in "iub"
@@ -191,7 +203,25 @@ def paddle_can(operation):
     return True
 
 
-def skip_without_gradient(device, dtype):
-    x = Input(np.ones((2, 2)), dtype).tensor()
-    if device == "gpu" and not paddle_can(lambda: paddle.grad([paddle.matmul(x, x) + x], [x], [x])):
-        pytest.skip(f"this Paddle has no {dtype} gradients of its own")
+def _memory_statistics():
+    core = paddle.base.core
+    if paddle.get_device() == "cpu":
+        return core.host_memory_stat_current_value, core.host_memory_stat_peak_value
+    return core.device_memory_stat_current_value, core.device_memory_stat_peak_value
+
+
+def held_bytes():
+    return _memory_statistics()[0]("Allocated", 0)
+
+
+@contextmanager
+def peak_bytes():
+    """Afterwards `value` is the most that was allocated at once within the context."""
+    peak, result = _memory_statistics()[1], SimpleNamespace()
+    gc.collect()  # Or it may free something else meanwhile.
+    # The peak cannot be reset on Paddle 2.6, so it is reached again first.
+    ballast = paddle.empty([peak("Allocated", 0) - held_bytes() + 1], "uint8")
+    before = held_bytes()
+    yield result
+    result.value = peak("Allocated", 0) - before
+    del ballast

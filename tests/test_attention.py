@@ -1,10 +1,23 @@
+import ctypes
+import subprocess
+from pathlib import Path
+
 import numpy as np
 import paddle
 import pytest
 
 import paddle_bwd_ops as ops
 from tests.attention_case import Attention, no_seed
-from tests.support import DTYPES, HAS_GPU, Input, assert_close, assert_equal, paddle_can, to_numpy
+from tests.support import (
+    DTYPES,
+    HAS_GPU,
+    Input,
+    assert_close,
+    assert_equal,
+    paddle_can,
+    peak_bytes,
+    to_numpy,
+)
 
 GPU_KERNELS = ["gpu", "gpu80", "gpu86"] if HAS_GPU else []
 
@@ -22,14 +35,6 @@ def kernel(request, monkeypatch):
 def precise(kernel):
     """The most precise dtype that the kernel takes."""
     return "float32" if kernel == "cpu" else "float16"
-
-
-@pytest.fixture
-def deterministic(gpu):
-    before = paddle.get_flags("FLAGS_cudnn_deterministic")
-    paddle.set_flags({"FLAGS_cudnn_deterministic": True})
-    yield
-    paddle.set_flags(before)
 
 
 def dense(arguments, causal=False, mask=None, dropout=0.0):
@@ -83,7 +88,10 @@ def test_every_head_size(kernel, rng, size):
 
 
 @pytest.mark.parametrize("size", [8, 72])
-def test_more_jobs_than_the_gpu_runs_at_once(kernel, precise, rng, size):
+@pytest.mark.parametrize("in_order", [False, True])
+def test_more_jobs_than_the_gpu_runs_at_once(kernel, precise, rng, size, in_order, request):
+    if in_order:
+        request.getfixturevalue("deterministic")
     case = Attention(rng, precise, 70, 70, 20, size, batch=15, heads=40)
     case.check(dense(case.solve(case.i < case.j).arguments(), causal=True))
 
@@ -114,13 +122,9 @@ def test_views_are_not_copied(gpu):
     whole = Input(np.zeros((2, 2048, 4, 128)), "float16").tensor()
     lse, allocated = Input(np.zeros((2, 4, 1024))).tensor(), []
     for x in (whole[:, 1024:].clone(), whole[:, 1024:]):
-        # The peak cannot be reset on Paddle 2.6, so each call starts from it.
-        used = paddle.device.cuda.memory_allocated
-        ballast = paddle.empty([paddle.device.cuda.max_memory_allocated() - used() + 1], "uint8")
-        before = used()
-        dense(([x, x, x], [x, lse, no_seed()], x))
-        allocated.append(paddle.device.cuda.max_memory_allocated() - before)
-        del ballast
+        with peak_bytes() as peak:
+            dense(([x, x, x], [x, lse, no_seed()], x))
+        allocated.append(peak.value)
     assert 0 < allocated[1] < allocated[0] + 2**20
 
 
@@ -281,17 +285,76 @@ def test_limits_of_the_gpu_kernels(gpu, rng, dtype, size, message):
         dense(Attention(rng, dtype, size=size).solve(False).arguments())
 
 
-def test_dropout_is_paddles_own_gradient(gpu, deterministic, rng):
-    case = Attention(rng, "float16", 128, 128, 4)
+@pytest.mark.parametrize("queries", [100, 128, 300])
+@pytest.mark.parametrize("layout", ["first", "first+offset"])
+def test_lse_as_paddle_2_6_returns_it(kernel, precise, rng, queries, layout):
+    case = Attention(rng, precise, queries, 70).solve(False)
+    qkv, (out, lse, seed), dout = case.arguments(padded_lse=True)
+    assert lse.shape[2] % 128 == 0
+    case.check(dense((qkv, [out, Input(to_numpy(lse), layout=layout).tensor(), seed], dout)))
+
+
+ADD_FLAG = """
+#if __has_include("paddle/common/flags.h")
+#include "paddle/common/flags.h"
+#else
+#include "paddle/phi/core/flags.h"
+#endif
+extern "C" int* version() {
+  static int value = 2;
+  void*& flag = (*phi::GetMutableExportedFlagInfoMap())["flash_attn_version"].value_ptr;
+  return static_cast<int*>(flag = flag ? flag : &value);
+}
+"""
+
+
+@pytest.fixture(scope="module")
+def flash_attn_version(tmp_path_factory):
+    """FLAGS_flash_attn_version, which only GPU builds of Paddle 3 have unless it is added."""
+    library, root = tmp_path_factory.mktemp("flag") / "flag.so", Path(paddle.__file__).parent
+    links = [
+        f"-L{root}/libs",
+        "-lcommon",
+        "-lphi",
+        f"-I{root}/include",
+        f"-I{root}/include/third_party",
+    ]
+    command = ["c++", "-std=c++17", "-shared", "-fPIC", "-xc++", "-", "-o", library, *links]
+    subprocess.run(command, input=ADD_FLAG, text=True, check=True)
+    find = ctypes.CDLL(str(library)).version
+    find.restype = ctypes.POINTER(ctypes.c_int)
+    return find().contents
+
+
+def test_causal_alignment_under_flash_attention_3(kernel, precise, rng, flash_attn_version):
+    square, oblong = (Attention(rng, precise, 13, keys) for keys in (13, 20))
+    bounds = Input(np.full((2, 1, 20, 1), 13), "int32")
+    before, flash_attn_version.value = flash_attn_version.value, 3
+    try:
+        square.check(dense(square.solve(square.i < square.j).arguments(), causal=True))
+        arguments = oblong.solve(False).arguments()
+        oblong.check(dense(arguments))
+        for call in (lambda: dense(arguments, True), lambda: flashmask(arguments, bounds, True)):
+            with pytest.raises(
+                ValueError, match="causal needs as many queries as keys, got 13 and 20"
+            ):
+                call()
+    finally:
+        flash_attn_version.value = before
+
+
+@pytest.mark.parametrize("queries, dropout", [(128, 0.3), (100, 0.0)])
+def test_after_paddles_own_forward(gpu, deterministic, rng, queries, dropout):
+    case = Attention(rng, "float16", queries, queries, 4)
     qkv, dout = [value.tensor() for value in (case.q, case.k, case.v)], case.dout.tensor()
 
     def forward():
-        return paddle._C_ops.flash_attn(*qkv, None, None, 0.3, True, False, False, "")
+        return paddle._C_ops.flash_attn(*qkv, None, None, dropout, True, False, False, "")
 
     if not paddle_can(forward):
         pytest.skip("this Paddle has no flash attention")
     out, _, lse, seed = forward()
-    ours = dense((qkv, [out, lse, seed], dout), causal=True, dropout=0.3)
+    ours = dense((qkv, [out, lse, seed], dout), causal=True, dropout=dropout)
     for pair in zip(ours, paddle.grad([out], qkv, [dout]), strict=True):
         assert_close(*pair)
 

@@ -11,7 +11,7 @@ import time
 import paddle
 import pytest
 
-from paddle_kernels._extensions import require
+from paddle_kernels._runtime.loading import require
 from paddle_kernels.builder.build import Target, find_target
 from paddle_kernels.builder.cache import with_headers
 from paddle_kernels.builder.cutlass import CUTLASS_VERSION, cutlass_flags

@@ -3,7 +3,7 @@ import paddle
 import pytest
 
 import paddle_bwd_ops as ops
-from tests.support import DTYPES, Input, assert_close, on_cpu, skip_without_gradient
+from tests.support import DTYPES, Input, assert_close, on_cpu
 
 
 def exact_gradients(function, inputs, dout):
@@ -25,7 +25,6 @@ def exact_gradients(function, inputs, dout):
     ids=str,
 )
 def test_matmul(device, rng, dtype, x, y, transposes):
-    skip_without_gradient(device, dtype)
     inputs = [Input(rng.standard_normal(shape), dtype) for shape in (x, y)]
     with on_cpu():
         shape = paddle.matmul(*(value.exact() for value in inputs), *transposes).shape
@@ -46,7 +45,6 @@ def test_matmul(device, rng, dtype, x, y, transposes):
     "bias, axis, summed", [((6,), -1, (0, 1)), ((5,), 1, (0, 2)), ((3, 5, 6), -1, ())], ids=str
 )
 def test_add(device, rng, dtype, bias, axis, summed):
-    skip_without_gradient(device, dtype)
     inputs = [Input(rng.standard_normal(s), dtype) for s in [(3, 5, 4), (4, 6), bias, (3, 5, 6)]]
     dproduct, dbias = ops.add_bwd(*(value.tensor() for value in inputs), axis)
     assert_close(dproduct, inputs[3].values)

@@ -102,6 +102,60 @@ def test_states(device, rng, layout, length, width):
 
 
 @EACH_LAYOUT
+@pytest.mark.parametrize(
+    "shape, width", [((4, 8, 31), 4), ((16, 1536, 255), 4), ((9, 8, 29), 8)], ids=str
+)
+def test_states_where_a_threads_steps_start_just_after_a_rows(device, rng, layout, shape, width):
+    inputs = cases.conv(rng, shape, layout=layout, width=width)
+    check_conv(inputs | cases.conv_states(rng, shape, width, layout=layout), rng)
+
+
+def test_states_of_width_1_and_of_no_steps(device, rng):
+    inputs = cases.conv(rng, (2, 8, 5), width=1) | cases.conv_states(rng, (2, 8), 1)
+    arguments = tensors(inputs)
+    out, final = causal_conv1d_fn(**arguments)
+    assert final.shape == [2, 8, 0]
+    assert_equal(
+        out, check_conv(inputs | {"initial_states": None, "return_final_states": False}, rng)[0]
+    )
+    out.sum().backward()
+    assert arguments["x"].grad.shape == [2, 8, 5]
+    arguments = tensors(cases.conv(rng, (2, 8, 0)) | cases.conv_states(rng, (2, 8), 4))
+    assert_equal(causal_conv1d_fn(**arguments)[1], arguments["initial_states"])
+
+
+def test_result_added_to_its_own_input(device, rng):
+    x, weight, _, _ = tensors(cases.conv(rng, (2, 8, 5))).values()
+    h = x * 2
+    h.add_(causal_conv1d_fn(h, weight))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        h.sum().backward()
+
+
+def test_buffer_that_needs_a_gradient_follows_the_final_states(device, rng):
+    def from_buffer(initial_states, **others):
+        buffer = initial_states.clone()
+        return causal_conv1d_fn(**others, initial_states=buffer, final_states_out=buffer)[0], buffer
+
+    check(
+        from_buffer,
+        causal_conv1d_ref,
+        cases.conv(rng, (2, 8, 2)) | cases.conv_states(rng, (2, 8), 4),
+        rng,
+    )
+
+
+@pytest.mark.parametrize("length", [5, 37, 64])
+@EACH_LAYOUT
+def test_nan_in_the_last_step_reaches_only_the_last_tap(device, rng, layout, length):
+    inputs = cases.conv(rng, (2, 8, length), layout=layout) | {"activation": None}
+    inputs["x"].values[:, :, -1] = np.nan
+    arguments = tensors(inputs)
+    causal_conv1d_fn(**arguments).sum().backward()
+    assert (np.isnan(to_numpy(arguments["weight"].grad)) == [False, False, False, True]).all()
+
+
+@EACH_LAYOUT
 def test_split_run_equals_whole_run(device, rng, layout):
     def in_pieces(x, **others):
         outputs, states = [], None

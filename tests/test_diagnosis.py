@@ -12,8 +12,8 @@ import paddle_kernels as pk
 from paddle_kernels.__main__ import main
 from paddle_kernels.builder.extensions import EXTENSIONS
 from paddle_kernels.builder.record import Record
+from paddle_kernels.cases import all_cases
 from paddle_kernels.diagnosis import report
-from paddle_kernels.diagnosis.cases import all_cases
 
 
 @pytest.fixture

@@ -9,12 +9,28 @@ import paddle
 import pytest
 from paddle.static import InputSpec
 
-from paddle_kernels import conv, scan
+from paddle_kernels._runtime.operator import KernelOperator
 from tests import cases
-from tests.operators import EACH_OPERATOR, OPERATORS, results_of
-from tests.support import Input, as_list, assert_close, assert_equal, random_like, tensors
+from tests.operators import (
+    CASES,
+    EACH_CASE,
+    EACH_DIFFERENTIABLE,
+    changed,
+    cotangents_for,
+    each,
+    floats,
+    has_state,
+    names,
+    problem,
+    results_of,
+    tracked,
+    trained,
+)
+from tests.support import Input, as_list, assert_close, assert_equal, tensors
 
 SHAPES = [(2, 8, 12), (3, 8, 5)]
+EACH_IN_GRAPHS = each(lambda case: not has_state(case))
+BY_NAME = {case.name: case for case in CASES}
 
 
 class Call(paddle.nn.Layer):
@@ -45,71 +61,125 @@ def traced(function, examples):
     return paddle.jit.to_static(layer, input_spec=[specs], full_graph=True)
 
 
-def compare(function, examples, rng, graph=None):
-    graph = graph or traced(function, examples)
-    names = Call(function, examples[0]).names
+def compare(case, examples, rng, graph=None):
+    graph = graph or traced(case.function, examples)
+    if not trained(examples[0]):
+        graph.eval()  # Paddle 2.6 would otherwise look for the operator's gradient.
     for inputs in examples:
-        outputs = as_list(function(**tensors(inputs)))
-        cotangents = [random_like(output, rng).tensor() for output in outputs]
-        expected = results_of(function, tensors(inputs), cotangents)
-        actual = results_of(lambda **a: graph([*map(a.get, names)]), tensors(inputs), cotangents)
+        cotangents, given = cotangents_for(case, inputs, rng), names(inputs)
+        expected = results_of(case, inputs, cotangents)
+        actual = results_of(
+            case, inputs, cotangents, lambda given=given, **a: graph([*map(a.get, given)])
+        )
         for key, result in expected.items():
             assert actual[key].dtype == result.dtype, key
             assert_close(actual[key], result, key)
     return graph
 
 
-def examples_of(name, rng):
-    # A norm's width is that of its weights, which a layer knows.
-    shapes = [(*shape[::2], 8) for shape in SHAPES] if "norm" in name else SHAPES
-    return [OPERATORS[name][2](rng, shape, "first") for shape in shapes]
+def examples_of(case, rng, variant=0):
+    return [problem(case, rng, shape, "first", variant=variant) for shape in SHAPES]
 
 
-@EACH_OPERATOR
-def test_dynamic_shapes_then_saving(cpu, rng, name, tmp_path):
-    function, examples = OPERATORS[name][0], examples_of(name, rng)
-    paddle.jit.save(compare(function, examples, rng), str(tmp_path / "model"))
+@EACH_IN_GRAPHS
+@pytest.mark.parametrize("variant", [0, 1, 2])
+def test_dynamic_shapes_then_saving(cpu, rng, case, variant, tmp_path):
+    examples = examples_of(case, rng, variant)
+    paddle.jit.save(compare(case, examples, rng), str(tmp_path / "model"))
     loaded = paddle.jit.load(str(tmp_path / "model"))
+    if not case.differentiable:
+        loaded.eval()
     for inputs in examples:
         arguments = tensors(inputs)
-        outputs = loaded(*map(arguments.get, Call(function, inputs).names))
-        for pair in zip(as_list(outputs), as_list(function(**arguments)), strict=True):
+        outputs = loaded(*map(arguments.get, names(inputs)))
+        for pair in zip(as_list(outputs), as_list(case.function(**arguments)), strict=True):
             assert_close(*pair)
 
 
-@pytest.mark.parametrize("name", ["conv", "scan", "mamba"])
-def test_absent_and_frozen_inputs(cpu, rng, name):
-    function, _, _, optional = OPERATORS[name]
-    for absent in [optional, optional[::2], optional[1::2]]:
-        examples = [inputs | dict.fromkeys(absent) for inputs in examples_of(name, rng)]
-        for inputs, shape in zip(examples, SHAPES, strict=True):
-            second = list(inputs)[1]
-            inputs[second] = replace(inputs[second], frozen=True)
-            if "initial_states" in absent or name != "conv":
-                inputs["seq_idx"] = cases.sequence_ids(rng, shape[0], shape[2])
-                inputs |= {key: False for key in inputs if key.startswith("return_")}
-        compare(function, examples, rng)
+@EACH_DIFFERENTIABLE
+def test_absent_and_frozen_inputs(cpu, rng, case):
+    whole = examples_of(case, rng)
+    optional = names(whole[0], lambda value: value.optional)
+    for absent in {(*optional,), (*optional[::2],), (*optional[1::2],)}:
+        examples = [inputs | dict.fromkeys(absent) for inputs in whole]
+        compare(case, [changed(x, trained(x)[1:2], frozen=True) for x in examples], rng)
 
 
-@pytest.mark.parametrize("name", ["conv", "scan"])
-def test_an_output_is_not_used(cpu, rng, name):
-    for index in (0, 1):
-        examples = examples_of(name, rng)
-        compare(lambda i=index, **a: OPERATORS[name][0](**a)[i], examples, rng)
+@EACH_DIFFERENTIABLE
+def test_an_output_is_not_used(cpu, rng, case):
+    examples = examples_of(case, rng)
+    for index in range(len(cotangents_for(case, examples[0], rng))):
+
+        def one_output(index=index, **arguments):
+            outputs = tracked(case, case.function(**arguments))
+            return outputs[index] + 0 * sum(arguments[n].sum() for n in trained(examples[0]))
+
+        compare(replace(case, function=one_output, constant_outputs=()), examples, rng)
+
+
+@each(lambda case: case.constant_outputs)
+def test_statistics_are_not_differentiable(cpu, rng, case):
+    def scaled_by_statistics(**arguments):
+        outputs = case.function(**arguments)
+        return outputs[0] * sum(outputs[index].mean() for index in case.constant_outputs)
+
+    scaled = replace(case, function=scaled_by_statistics, constant_outputs=())
+    compare(scaled, examples_of(case, rng), rng)
+
+
+@EACH_DIFFERENTIABLE
+def test_gradient_of_a_constant(cpu, rng, case):
+    examples = examples_of(case, rng)
+    for name in set(floats(examples[0])) - set(trained(examples[0])):
+        compare(case, [changed(inputs, [name], frozen=False) for inputs in examples], rng)
+
+
+@EACH_DIFFERENTIABLE
+def test_gradient_penalty_is_refused(cpu, rng, case):
+    examples = examples_of(case, rng)[:1]
+
+    def penalised(**arguments):
+        leaf, y = arguments[trained(examples[0])[0]], as_list(case.function(**arguments))[0]
+        (gradient,) = paddle.static.gradients([(y * y).sum()], [leaf])
+        return (gradient * gradient).sum() + leaf.sum()
+
+    with pytest.raises(Exception, match="(?i)second derivative|grad"):
+        arguments = tensors(examples[0])
+        traced(penalised, examples)([*map(arguments.get, names(examples[0]))]).backward()
+
+
+@EACH_IN_GRAPHS
+def test_errors_keep_their_kind(cpu, rng, case):
+    inputs = examples_of(case, rng)[0]
+    with pytest.raises(TypeError, match="must be a tensor, got str"):
+        wrong = inputs | {names(inputs)[-1]: "1"}
+        traced(case.function, [wrong])([*map(tensors(wrong).get, names(wrong))])
+
+
+@each(has_state)
+def test_updates_ask_for_eager_mode(cpu, rng, case):
+    with pytest.raises(NotImplementedError, match="needs eager mode"):
+        compare(case, examples_of(case, rng), rng)
 
 
 @pytest.mark.parametrize(
     "name, make",
     [
         (
-            "scan",
+            "selective_scan_fn",
             lambda rng, shape: cases.scan(rng, shape, "bfloat16", groups=2) | {"reverse": True},
         ),
-        ("scan", lambda rng, shape: cases.scan(rng, shape, is_complex=True)),
-        ("conv", lambda rng, shape: cases.conv(rng, shape, "float16", weight_dtype="float32")),
-        ("mamba", lambda rng, shape: cases.mamba(rng, shape, paddle_linear=False, is_complex=True)),
+        ("selective_scan_fn", lambda rng, shape: cases.scan(rng, shape, is_complex=True)),
         (
-            "mamba",
+            "causal_conv1d_fn",
+            lambda rng, shape: cases.conv(rng, shape, "float16", weight_dtype="float32"),
+        ),
+        (
+            "mamba_inner_fn",
+            lambda rng, shape: cases.mamba(rng, shape, paddle_linear=False, is_complex=True),
+        ),
+        (
+            "mamba_inner_fn",
             lambda rng, shape: (
                 cases.mamba(rng, shape)
                 | {
@@ -122,19 +192,20 @@ def test_an_output_is_not_used(cpu, rng, name):
     ],
 )
 def test_options(cpu, rng, name, make):
-    compare(OPERATORS[name][0], [make(rng, shape) for shape in SHAPES], rng)
+    compare(BY_NAME[name], [make(rng, shape) for shape in SHAPES], rng)
 
 
-@EACH_OPERATOR
+@EACH_CASE
 @pytest.mark.skipif(paddle.__version__ < "3", reason="the default of Paddle 3")
-def test_graphs_with_breaks(cpu, rng, name):
-    function, examples = OPERATORS[name][0], examples_of(name, rng)
-    graph = paddle.jit.to_static(Call(function, examples[0]), full_graph=False)
-    compare(function, examples, rng, graph)
+def test_graphs_with_breaks(cpu, rng, case):
+    examples = examples_of(case, rng)
+    graph = paddle.jit.to_static(Call(case.function, examples[0]), full_graph=False)
+    compare(case, examples, rng, graph)
 
 
 def test_saved_mixer_loads_in_another_process(cpu, rng, tmp_path):
-    function, examples = OPERATORS["mamba"][0], examples_of("mamba", rng)
+    case = BY_NAME["mamba_inner_fn"]
+    function, examples = case.function, examples_of(case, rng)
     paddle.jit.save(traced(function, examples), str(tmp_path / "model"))
     arguments = tensors(examples[0])
     values = [arguments[name].numpy() for name in Call(function, examples[0]).names]
@@ -149,21 +220,12 @@ assert numpy.allclose(actual, expected, atol=1e-4)
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
 
 
-@pytest.mark.parametrize("name", ["conv", "scan"])
-def test_graph_operators_on_each_device(device, rng, name):
+@each(lambda case: not has_state(case))
+def test_registered_operators_on_each_device(device, rng, case, deterministic, monkeypatch):
     """Called eagerly, for the builds of Paddle whose graphs cannot run on this GPU."""
-
-    def registered(**a):
-        if name == "conv":
-            given = (a["x"], a["weight"], a["bias"], a["initial_states"], None)
-            return conv._in_graph(*given, True, True)
-        names = ("u", "delta", "A", "B", "C", "D", "z", "delta_bias", "initial_state", "seq_idx")
-        given = [*map(a.get, names)]
-        return scan._in_graph(given, True, False, True)[:2]
-
-    function, _, make, _ = OPERATORS[name]
-    inputs = make(rng, (2, 8, 300), "first")
-    cotangents = [random_like(y, rng).tensor() for y in function(**tensors(inputs))]
-    actual = results_of(registered, tensors(inputs), cotangents)
-    for key, result in results_of(function, tensors(inputs), cotangents).items():
-        assert_equal(actual[key], result, key)
+    inputs = problem(case, rng, (2, 8, 300), "first")
+    cotangents = cotangents_for(case, inputs, rng)
+    expected = results_of(case, inputs, cotangents)
+    monkeypatch.setattr(KernelOperator, "__call__", KernelOperator.in_graph)
+    for key, result in results_of(case, inputs, cotangents).items():
+        assert_equal(result, expected[key], key)

@@ -1,13 +1,13 @@
 """Offsets past 32 bits: the last rows of a huge tensor equal the same rows run alone."""
 
 import causal_conv1d_cuda_pd as conv
+import fused_softmax
 import numpy as np
 import paddle
 import pytest
 import selective_scan_cuda_pd as scan
 
 import fused_ln
-import fused_softmax
 import paddle_bwd_ops
 import paddle_kernels as pk
 from tests import cases

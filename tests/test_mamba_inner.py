@@ -5,7 +5,7 @@ import pytest
 from paddle_kernels import mamba_inner_fn, mamba_inner_ref
 from tests import cases
 from tests.cuda_graph import check_replay
-from tests.support import LAYOUTS, TOLERANCE, Input, check, paddle_can, tensors
+from tests.support import LAYOUTS, TOLERANCE, Input, check, tensors
 
 SHAPE = (2, 24, 45)
 
@@ -21,16 +21,9 @@ def test_projected(device, rng, layout, paddle_linear, shape):
     check_mamba(cases.mamba(rng, shape, layout=layout, paddle_linear=paddle_linear), rng)
 
 
-def skip_without_half_arithmetic(device, dtype):
-    ones = Input(np.ones(2), dtype).tensor()
-    if device == "gpu" and not paddle_can(lambda: ones + ones):
-        pytest.skip(f"this Paddle cannot add {dtype} tensors")
-
-
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_half_precision(device, rng, layout, dtype):
-    skip_without_half_arithmetic(device, dtype)
     # Up to a dozen roundings lie between an input and its gradient, where TOLERANCE allows two.
     (out,) = check_mamba(cases.mamba(rng, SHAPE, dtype, layout), rng, 6 * TOLERANCE[dtype])
     assert out.dtype == getattr(paddle, dtype)
@@ -38,7 +31,6 @@ def test_half_precision(device, rng, layout, dtype):
 
 @pytest.mark.parametrize("level", ["O1", "O2"])
 def test_amp(gpu, rng, level):
-    skip_without_half_arithmetic("gpu", "float16")
     inputs = cases.mamba(rng, SHAPE)
     for name in ("xz", "x_proj_weight", "delta_proj_weight", "out_proj_weight", "out_proj_bias"):
         inputs[name].values = Input(inputs[name].values, "float16").values
@@ -76,9 +68,6 @@ def test_packed_sequences(device, rng, layout):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("with_options", [False, True])
 def test_cuda_graph(gpu, rng, layout, dtype, with_options):
-    kernels = paddle.base.core._get_all_register_op_kernels("phi")["concat"]
-    if not any("gpu" in kernel for kernel in kernels):
-        pytest.skip("this Paddle runs its own kernels on the CPU, which a graph cannot capture")
     shape = (2, 64, 2000)
 
     def make_inputs():

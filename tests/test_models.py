@@ -21,18 +21,34 @@ def calls(monkeypatch):
     """Counts the calls of each compiled operator."""
     counts = Counter()
 
-    def watch(module, name):
-        function = getattr(module, name)
-        monkeypatch.setattr(module, name, lambda *a: counts.update([name]) or function(*a))
+    def watch(owner, attribute, name=None):
+        function = getattr(owner, attribute)
 
-    for module, names in {
-        fast_ln: ["fast_ln", "fast_rms_norm"],
-        fused_ln: ["fused_rms_norm"],
-        causal_conv1d_cuda_pd: ["causal_conv1d_fwd", "causal_conv1d_bwd", "causal_conv1d_update"],
-        selective_scan_cuda_pd._native: ["scan_forward", "scan_backward", "state_update"],
-    }.items():
-        for name in names:
-            watch(module, name)
+        def counted(*arguments, **keywords):
+            counts.update([name or attribute])
+            return function(*arguments, **keywords)
+
+        monkeypatch.setattr(owner, attribute, counted)
+
+    conv, scan = causal_conv1d_cuda_pd._native, selective_scan_cuda_pd._native
+    for module, name in [
+        (fast_ln, "fast_ln"),
+        (fast_ln, "fast_rms_norm"),
+        (fused_ln, "fused_rms_norm"),
+    ]:
+        watch(module, name)
+    # The mixer has calls of its own into the same kernels.
+    watch(conv, "causal_conv1d_fwd")
+    watch(conv, "causal_conv1d_bwd")
+    watch(scan, "mixer_backward", "scan_backward")
+    for declared, forward, backward in [
+        (conv.causal_conv1d, "causal_conv1d_fwd", "causal_conv1d_bwd"),
+        (scan.selective_scan, "scan_forward", "scan_backward"),
+    ]:
+        watch(declared, "forward", forward)
+        watch(declared, "backward", backward)
+    watch(import_module("paddle_kernels.conv"), "_update", "causal_conv1d_update")
+    watch(import_module("paddle_kernels.scan"), "_update", "state_update")
     return counts
 
 

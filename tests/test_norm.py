@@ -163,7 +163,7 @@ def test_every_half_value_converts_exactly(device, dtype):
 @pytest.mark.parametrize(
     "change, message",
     [
-        ({"weight": Input(np.ones(7))}, r"fused_ln: scale must have shape \[8\], got \[7\]"),
+        ({"weight": Input(np.ones(7))}, r"layer_norm: weight must have shape \[8\], got \[7\]"),
         ({"bias": Input(np.ones(8), "float16")}, "bias must be float32, got float16"),
         ({"x": Input(np.ones((2, 8)), "float64")}, "x must be float32, float16 or bfloat16"),
         ({"epsilon": -1}, "epsilon must not be negative, got -1"),

@@ -15,6 +15,7 @@ from tests.support import (
     dtype_name,
     gradients,
     on_cpu,
+    peak_bytes,
     random_like,
     tensors,
     to_numpy,
@@ -162,12 +163,9 @@ def test_strided_rows(device, rng, centered, dtype, name):
 
 def test_strided_rows_are_not_copied(gpu, rng):
     heads = Input(rng.standard_normal((2, 512, 24, 128)), frozen=True).tensor()[:, :, :8]
-    held, ballast = paddle.device.cuda.memory_allocated, []
-    # The peak cannot be reset, so it is reached again first.
-    ballast.append(paddle.empty([paddle.device.cuda.max_memory_allocated() - held() + 1], "uint8"))
-    before = held()
-    y = rms_norm(heads)
-    assert paddle.device.cuda.max_memory_allocated() - before < 1.5 * 4 * np.prod(y.shape)
+    with peak_bytes() as peak:
+        y = rms_norm(heads)
+    assert peak.value < 1.5 * 4 * np.prod(y.shape)
 
 
 def test_x_and_the_residual_accumulate_apart(device, rng):

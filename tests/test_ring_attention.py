@@ -97,7 +97,7 @@ def beside_paddlenlp_ops(tmp_path):
     """A folder with a paddlenlp_ops that, like the real one, registers flash_attn_bwd."""
     (tmp_path / "paddlenlp_ops.py").write_text(
         "import paddle_bwd_ops\n"
-        "paddle_bwd_ops._native.register_flash_attn_bwd('flash_attn_bwd')\n"
+        "paddle_bwd_ops._native.flash_attn_bwd.register_as('flash_attn_bwd')\n"
         "flash_attn_bwd = get_output = 'theirs'\n"
     )
     return tmp_path
@@ -125,7 +125,7 @@ def test_graph_saved_under_the_former_name(cpu, rng, beside_paddlenlp_ops, monke
     model, path = Backward(), beside_paddlenlp_ops / "model"
     model.eval()
     np.savez(path, q=q.numpy(), lse=lse.numpy(), dq=model(q, lse)[0].numpy())
-    monkeypatch.setattr(ops, "_REGISTERED_AS", {})
+    monkeypatch.setattr(ops._native.flash_attn_bwd, "name", "flash_attn_bwd")
     specs = [paddle.static.InputSpec(shape, stop_gradient=True) for shape in shapes]
     paddle.jit.save(paddle.jit.to_static(model, input_spec=specs, full_graph=True), str(path))
     program = f"""

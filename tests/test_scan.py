@@ -156,6 +156,31 @@ def test_packed_equals_each_alone(device, rng, reverse):
         assert_close(gradient, expected[name], name)
 
 
+@EACH_DIRECTION
+@pytest.mark.parametrize("channels, states", [(64, 16), (8, 20)])
+@pytest.mark.parametrize("name", ["u", "delta", "B", "dout"])
+def test_infinity_stays_in_its_packed_sequence(device, rng, reverse, channels, states, name):
+    """Long enough for the GPU to cut it into segments."""
+    inputs = cases.scan(rng, (1, channels, 4099), states=states) | {"reverse": reverse}
+    inputs["seq_idx"] = Input(np.repeat([0, 1, 2], [1501, 700, 1898])[None], "int32")
+    dout, runs = Input(rng.standard_normal((1, channels, 4099)), frozen=True), []
+    for _ in range(2):
+        arguments = tensors(inputs)
+        out = selective_scan_fn(**arguments)
+        each = gradients([out], arguments, [dout.tensor()])
+        results = [out, *(each[key] for key in ("u", "delta", "B", "C", "z"))]
+        runs.append([np.delete(to_numpy(result), np.s_[1501:2201], 2) for result in results])
+        (inputs | {"dout": dout})[name].values[..., [1501, 1800, 2200]] = np.inf
+    assert not all(np.isfinite(to_numpy(result)).all() for result in results)
+    for pair in zip(*runs, strict=True):
+        assert np.array_equal(*pair)
+
+
+def test_no_steps_leave_the_state(device, rng):
+    arguments = tensors(with_states(cases.scan(rng, (2, 8, 0)), rng))
+    assert_equal(selective_scan_fn(**arguments)[1], arguments["initial_state"])
+
+
 def steps_of(arguments, start, end):
     return arguments | {
         name: arguments[name][..., start:end] for name in ("u", "delta", "B", "C", "z")

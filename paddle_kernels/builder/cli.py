@@ -11,7 +11,7 @@ from pathlib import Path
 
 from .archives import write_sdist, write_wheel
 from .build import build, find_target
-from .extensions import EXTENSIONS, PUBLIC_HEADER, SOURCE_ROOT
+from .extensions import EXTENSIONS, SOURCE_ROOT
 from .install import install, outdated
 from .layout import Libraries, copy_file
 from .library import build_library, standalone_header
@@ -117,7 +117,7 @@ def _library(arguments: argparse.Namespace) -> None:
     for warning in toolchain.warnings(EXTENSIONS.values()):
         tell(f"warning: {warning}")
     built = build_library(toolchain, arguments.build_dir.resolve(), arguments.jobs)
-    library, header = (arguments.dist_dir / n for n in ("libpaddle_kernels.so", PUBLIC_HEADER.name))
+    library, header = (arguments.dist_dir / n for n in ("libpaddle_kernels.so", "paddle_kernels.h"))
     copy_file(built, library)
     header.write_text(standalone_header(), "utf-8")
     print(f"Wrote {library} and {header}")

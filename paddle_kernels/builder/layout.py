@@ -12,7 +12,6 @@ from .cache import with_headers
 from .extensions import (
     EXTENSIONS,
     PACKAGE_ROOT,
-    PUBLIC_HEADER,
     PYTHON_PACKAGES,
     SHIPPED_SOURCES,
     SOURCE_ROOT,
@@ -51,7 +50,7 @@ def stage(libraries: Libraries, folder: Path) -> None:
     for package in PYTHON_PACKAGES:
         shutil.copytree(PACKAGE_ROOT / package, folder / package, ignore=left_out)
     sources = [source for extension in EXTENSIONS.values() for source in extension.all_sources()]
-    for source in with_headers([*sources, PUBLIC_HEADER, SOURCE_ROOT / "LICENSE"]):
+    for source in with_headers([*sources, SOURCE_ROOT / "LICENSE"]):
         copy_file(source, folder / SHIPPED_SOURCES / source.relative_to(SOURCE_ROOT))
     for extension, library in libraries.items():
         package_dir = folder / extension.name

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from .cache import compile_kernel, digest, refresh
-from .extensions import EXTENSIONS, PUBLIC_HEADER, SOURCE_ROOT
+from .extensions import EXTENSIONS, SOURCE_ROOT
 from .process import locked, run
 from .toolchain import Toolchain
 
@@ -22,11 +22,11 @@ def build_library(toolchain: Toolchain, build_dir: Path, jobs: int) -> Path:
 
 
 def standalone_header() -> str:
-    """The public header, with the project's headers in place of its includes."""
-    include = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
-
-    def body(match: re.Match[str]) -> str:
-        text = (SOURCE_ROOT / match[1]).read_text("utf-8").replace("#pragma once\n", "")
-        return re.sub(r"\n{3,}", "\n\n", include.sub("", text)) + "\n"
-
-    return include.sub(body, PUBLIC_HEADER.read_text("utf-8"))
+    """The shared types and every family's entry points, as one file."""
+    headers = dict.fromkeys(
+        [SOURCE_ROOT / "common/api.h", *(e.header for e in EXTENSIONS.values())]
+    )
+    text = "\n".join(header.read_text("utf-8") for header in headers)
+    text = re.sub(r'^(#include ".+"|#pragma once)\n', "", text, flags=re.MULTILINE)
+    title = "// The C entry points of paddle-kernels. Link with libpaddle_kernels.so."
+    return re.sub(r"\n{3,}", "\n\n", f"{title}\n#pragma once\n\n{text}")

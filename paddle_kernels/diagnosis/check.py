@@ -1,14 +1,15 @@
 """Compares every operator, and its gradients, with its reference in float64 on the CPU."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
-from .._extensions import installed_folder
-from .cases import Case, Function, all_cases
+from .._runtime.loading import installed_folder
+from ..cases import all_cases
+from ..cases.case import Case, Choices, Operand, Role
 
 # Of the relative error in the 2-norm: for the half types, about four roundings.
 _BOUNDS = {"float32": 1e-4, "float16": 1e-3, "bfloat16": 8e-3}
@@ -38,27 +39,41 @@ def check(device: str, statuses: Sequence[dict[str, Any]]) -> bool:
 
 def _error(case: Case, device: str, dtype: str) -> float:
     """The largest among the outputs and gradients; NaN if any is."""
+    arguments = case.arguments(Choices(np.random.default_rng(0), dtype=dtype))
     paddle.set_device(device)
-    actual = _results(case.function, case, dtype)
+    actual = _results(case, case.function, arguments, exact=False)
     paddle.set_device("cpu")
-    expected = _results(case.reference, case, "float64")
+    expected = _results(case, case.reference, arguments, exact=True)
     pairs = zip(actual, expected, strict=True)
     return float(np.max([np.linalg.norm(a - e) / np.linalg.norm(e) for a, e in pairs]))
 
 
-def _results(function: Function, case: Case, dtype: str) -> list[Any]:
-    rng = np.random.default_rng(0)
+def _tensor(values: Any, dtype: str | paddle.dtype, exact: bool) -> Tensor:
+    if values.dtype.kind != "f":
+        return paddle.to_tensor(values.astype(dtype))
+    # Multiples of 1/32 below 8 are exact in every dtype, so all runs get the same values.
+    rounded = paddle.to_tensor((np.round(values * 32) / 32).astype("float32"))
+    return rounded.astype("float64" if exact else dtype)
 
-    def random(shape: Sequence[int], dtype: str | paddle.dtype) -> Tensor:
-        # Multiples of 1/32 below 8 are exact in every dtype, so all runs get the same values.
-        values = np.round(rng.standard_normal(shape) * 32) / 32
-        return paddle.to_tensor(values.astype("float32")).astype(dtype)
 
-    inputs = [random(shape, dtype) for shape in case.shapes]
-    for tensor in inputs:
-        tensor.stop_gradient = not case.differentiable
-    outputs = function(*inputs)
+def _results(
+    case: Case, function: Callable[..., Any], arguments: dict[str, Any], exact: bool
+) -> list[Any]:
+    operands = {name: value for name, value in arguments.items() if isinstance(value, Operand)}
+    tensors = {name: _tensor(given.values, given.dtype, exact) for name, given in operands.items()}
+
+    def with_role(*roles: Role) -> list[Tensor]:
+        return [tensors[name] for name, operand in operands.items() if operand.role in roles]
+
+    leaves = with_role(Role.ACTIVATION, Role.PARAMETER) if case.differentiable else []
+    for leaf in leaves:
+        leaf.stop_gradient = False
+    outputs = function(**arguments | tensors)
     results = list(outputs) if isinstance(outputs, tuple | list) else [outputs]
-    if case.differentiable:
-        results += paddle.grad(results, inputs, [random(y.shape, y.dtype) for y in results])
-    return [r.astype("float64" if dtype == "float64" else "float32").numpy() for r in results]
+    if leaves:
+        rng = np.random.default_rng(1)
+        tracked = [y for index, y in enumerate(results) if index not in case.constant_outputs]
+        cotangents = [_tensor(rng.standard_normal(y.shape), y.dtype, exact) for y in tracked]
+        results += paddle.grad(tracked, leaves, cotangents)
+    results += with_role(Role.STATE)
+    return [result.astype("float64" if exact else "float32").numpy() for result in results]

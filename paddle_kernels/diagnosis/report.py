@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .. import __version__
-from .._extensions import REBUILD, installed_folder
+from .._runtime.loading import REBUILD, installed_folder
 from ..builder.build import Target, find_target, gpu_architectures, import_paddle
 from ..builder.extensions import EXTENSIONS, FLOATS, Extension
 from ..builder.jit import cache_dir, cached_path

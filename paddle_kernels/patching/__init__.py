@@ -12,7 +12,7 @@ from typing import Any
 
 from paddle.nn import Layer
 
-from .._extensions import require
+from .._runtime.loading import require
 from . import norms, residuals, rotary
 from .families import ATTENTIONS, BLOCK_NORMS, NORMS, STACKS, family_of, given_forward, kind_of
 

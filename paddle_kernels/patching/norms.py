@@ -8,7 +8,7 @@ from paddle.nn import Layer
 
 import paddle_kernels
 
-from .._autograd import as_dtype
+from .._runtime.amp import as_dtype
 from .families import NORMS, kind_of
 from .residual_sum import ResidualSum
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import paddle
 from paddle import Tensor
 
-from .._autograd import as_dtype
+from .._runtime.amp import as_dtype
 
 
 @dataclass

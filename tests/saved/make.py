@@ -60,11 +60,8 @@ def attention(function, *bounds):
 
 
 def under_the_former_name(*arguments):
-    names, bwd._REGISTERED_AS = bwd._REGISTERED_AS, {}
-    try:
+    with mock.patch.object(bwd._native.flash_attn_bwd, "name", "flash_attn_bwd"):
         return bwd.flash_attn_bwd(*arguments)
-    finally:
-        bwd._REGISTERED_AS = names
 
 
 # The registered operator: a function that uses it, and the shapes of that function's inputs.

@@ -1,0 +1,77 @@
+// Products of tiles in shared memory with mma.sync, in fp16 or bf16 with fp32 accumulators.
+#pragma once
+
+#include <cute/arch/copy_sm75.hpp>
+#include <cute/arch/mma_sm80.hpp>
+
+#include "common/cuda/tile.cuh"
+
+namespace pk::cuda {
+
+// One warp's rectangle of a kRows x kColumns product: kRowTiles times 16 rows, by kWidth columns.
+template <int kRows, int kColumns, int kWarps>
+struct WarpTile {
+  static constexpr int kArea = kRows * kColumns / kWarps;
+  static constexpr int kRowTiles = kArea >= 1024 ? 2 : 1, kWidth = kArea / (kRowTiles * kMmaRows);
+  float sums[kRowTiles][kWidth / 2] = {};
+
+  __device__ static int row(int row_tile = 0) {
+    return (threadIdx.x / kWarp / (kColumns / kWidth) * kRowTiles + row_tile) * kMmaRows;
+  }
+  __device__ static int column() { return threadIdx.x / kWarp % (kColumns / kWidth) * kWidth; }
+
+  // Adds a b^T. An operand's inner dimension is along its rows, or if transposed down its columns.
+  template <typename T, int kInner, bool kTransposedA, bool kTransposedB, typename A, typename B>
+  __device__ void add_product(A& a, B& b) {
+    using Atom = std::conditional_t<std::is_same_v<T, Half>, cute::SM80_16x8x16_F32F16F16F32_TN,
+                                    cute::SM80_16x8x16_F32BF16BF16F32_TN>;
+    // ldmatrix takes the rows of four 8 x 8 matrices from the four eighths of the warp.
+    const int within = lane() % 8, second = lane() / 8 % 2 * 8, third = lane() / 16 * 8;
+    const unsigned own_a = kTransposedA ? a.offset(within + third, row() + second)
+                                        : a.offset(row() + within + second, third);
+    const unsigned own_b = kTransposedB ? b.offset(within + second, column() + third)
+                                        : b.offset(column() + within + third, second);
+#pragma unroll
+    for (int inner = 0; inner < kInner; inner += 16) {
+      uint32_t x[kRowTiles][4], y[4];
+#pragma unroll
+      for (int row_tile = 0; row_tile < kRowTiles; ++row_tile)
+        load<kTransposedA>(x[row_tile], a, own_a, row_tile * kMmaRows, inner);
+#pragma unroll
+      for (int first = 0; first < kWidth; first += 16) {
+        load<kTransposedB>(y, b, own_b, first, inner);
+#pragma unroll
+        for (int i = 0; i < 2 * kRowTiles; ++i) {
+          const uint32_t *left = x[i / 2], *right = y + i % 2 * 2;
+          float* d = sums[i / 2] + first / 2 + i % 2 * 4;
+          Atom::fma(d[0], d[1], d[2], d[3], left[0], left[1], left[2], left[3], right[0], right[1],
+                    d[0], d[1], d[2], d[3]);
+        }
+      }
+    }
+  }
+
+  template <typename T, typename To>
+  __device__ void store_rounded(To& tile) const {
+    const unsigned own = tile.offset(row() + lane() / 4, column() + lane() % 4 * 2);
+#pragma unroll
+    for (int row_tile = 0; row_tile < kRowTiles; ++row_tile) {
+      const auto pack = Pack<T, kWidth / 2>::rounded(sums[row_tile]);
+#pragma unroll
+      for (int i = 0; i < kWidth / 4; ++i)
+        at_byte<uint32_t>(&tile, tile.moved(own, row_tile * kMmaRows + i % 2 * 8, i / 2 * 8)) =
+            pack.words[i];
+    }
+  }
+
+ private:
+  template <bool kTransposed, typename From>
+  __device__ static void load(uint32_t (&words)[4], From& tile, unsigned own, int outer,
+                              int inner) {
+    using Atom = std::conditional_t<kTransposed, cute::SM75_U16x8_LDSM_T, cute::SM75_U32x4_LDSM_N>;
+    const unsigned at = kTransposed ? tile.moved(own, inner, outer) : tile.moved(own, outer, inner);
+    Atom::copy(at_byte<cute::uint128_t>(&tile, at), words[0], words[1], words[2], words[3]);
+  }
+};
+
+}  // namespace pk::cuda

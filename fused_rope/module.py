@@ -1,8 +1,0 @@
-"""The rotary embedding, without autograd. paddle_kernels has the differentiable forms."""
-
-from paddle_kernels._extensions import open_library
-
-__all__ = ["rotate"]
-
-_native = open_library(__name__, __file__)
-rotate = _native.rotate

@@ -1,0 +1,208 @@
+// The attention backward on Hopper, for head sizes up to 128.
+//
+// One thread block stays on each multiprocessor and runs jobs of 128 keys (backward_problem.cuh).
+// Each of its two warpgroups owns 64 of them, and for each tile of queries computes
+//   1. s^T = k q^T and dp^T = v dout^T, and from them p^T and ds^T in registers;
+//   2. dv += p^T dout and dk += ds^T q, and half of the previous tile's dq = ds k.
+// dq needs both warpgroups' ds; being a tile late, it lets them run half a tile apart. They
+// ping-pong at step 2, so that one's products hide the other's exponentials.
+#include <cutlass/arch/reg_reconfig.h>
+
+#include <cute/arch/copy_sm90.hpp>
+
+#include "common/sm90/wgmma.cuh"
+#include "ops/attention/backward_producers.cuh"
+
+namespace pk::attention {
+namespace {
+
+// Starts sums = one of the queries' row terms, or adds that. The next product must continue it.
+template <int kCount>
+__device__ void start_row_terms(float (&sums)[kCount], const RowTerms* row_terms, Term which,
+                                bool adds) {
+  using Atom = typename Atoms<BFloat16, 2 * kCount>::template RS<gmma::Major::K>;
+  // Not swizzled. The second half of the inner dimension repeats the first, and meets zeros.
+  const uint64_t right = uint64_t{8 * sizeof(RowTerms) / 16} << 32 | shared_address(row_terms) / 16;
+  Pack<BFloat16, 8> left{{selector(which), selector(which)}};
+  left.keep_packed();
+  if (adds) fence_registers(sums);
+  cute::warpgroup_arrive();
+  issue_wgmma<Atom>(sums, adds, std::make_index_sequence<kCount>(), left.words[0], left.words[1],
+                    left.words[2], left.words[3], right);
+}
+
+template <typename T, int kSlabs>
+class Warpgroup {
+  using S = Shared<kSlabs>;
+  static constexpr int kScores = S::kQueries / 2, kSums = S::kFeatures / 2;  // For each thread.
+  // dq is stored while the products after it run. With 128 queries, registers leave room for one.
+  static constexpr bool kDvAfterDq = kSlabs == 2;
+
+ public:
+  __device__ Warpgroup(const Problem& p, S& s, int group) : p(p), s(s), group(group) {}
+
+  __device__ void run() {
+    if (group == 1) PingPong::pass(group);
+    for (unsigned jobs_done = 0;; ++jobs_done) {
+      int flags = flags_of(step);
+      if (flags & kNoMoreJobs) break;
+      float dk[kSums] = {}, dv[kSums] = {};
+      s.keys.consumer_wait(jobs_done);
+      bool more = visit<false>(dk, dv, flags);
+      while (more) more = visit<true>(dk, dv, flags);
+
+      float dq[kSlab / 2];
+      PingPong::wait(group);
+      start_previous_dq(dq);
+      PingPong::pass(group);
+      wgmma_wait<0>(dq);
+      s.keys.consumer_release(jobs_done);
+      hand_over_previous_dq(dq);
+      const Job job = s.visits[(step - 1) % kVisitRing].job;
+      const int key = job.block * kKeys + first_row();
+      store_row_tile<T, true>(dv, 1, p, p.dv, p.dv_accumulator, job, key, 0);
+      store_row_tile<T, true>(dk, p.scale, p, p.dk, p.dk_accumulator, job, key, 0);
+    }
+    if (group == 0) PingPong::wait(group);
+    s.dq_parts[group].producer_acquire(step);
+    s.dq_parts[group].producer_commit(step);  // The reducer finds kNoMoreJobs.
+  }
+
+ private:
+  __device__ int first_row() const { return (threadIdx.x - kWarpgroupThreads) / kWarp * kMmaRows; }
+
+  __device__ int flags_of(unsigned of_step) {
+    s.queries.consumer_wait(of_step);
+    return uniform(s.visits[of_step % kVisitRing].flags);
+  }
+
+  // Says whether the job has another visit, and if so replaces `flags` with that one's.
+  template <bool kAfterAnother>
+  __device__ bool visit(float (&dk)[kSums], float (&dv)[kSums], int& flags) {
+    auto &q = s.q[step % kStages], &dout = s.dout[step % kStages];
+    float weights[kScores] = {}, ds[kScores];
+    if (flags & kMasked) {
+      const Visit& visit = s.visits[step % kVisitRing];
+      start_from_mask(weights, p, visit.batch, visit.head, visit.plan,
+                      visit.job.block * kKeys + first_row(), visit.tile * S::kQueries);
+    }
+    start_row_terms(weights, s.row_terms[step % kStages], kLseTerm, true);
+    wgmma_async<T, S::kFeatures>(weights, k_major(s.k, group * kGroupKeys), k_major(q), true);
+    start_row_terms(ds, s.row_terms[step % kStages], kDeltaTerm, false);
+    wgmma_async<T, S::kFeatures>(ds, k_major(s.v, group * kGroupKeys), k_major(dout), true);
+    wgmma_wait<1>(weights);
+    to_weights(weights, p);
+    wgmma_wait<0>(ds);
+    to_score_gradients(ds, weights);
+    auto rounded_ds = Pack<T, kScores>::rounded(ds);
+    auto rounded_weights = Pack<T, kScores>::rounded(weights);
+    rounded_weights.keep_packed();  // Rounds now, not while the other warpgroup waits.
+    rounded_ds.keep_packed();
+
+    if constexpr (!kDvAfterDq) wgmma_async(dv, rounded_weights, mn_major(dout));
+    PingPong::wait(group);
+    share_ds(rounded_ds);
+    float dq[kSlab / 2];
+    if constexpr (kAfterAnother) start_previous_dq(dq);
+    if constexpr (kDvAfterDq) wgmma_async(dv, rounded_weights, mn_major(dout));
+    wgmma_async(dk, rounded_ds, mn_major(q));
+    if constexpr (kAfterAnother) wgmma_wait<1 + kDvAfterDq>(dq);
+    PingPong::pass(group);
+    if constexpr (kAfterAnother) hand_over_previous_dq(dq);
+    const bool more = !(flags & kLastOfJob);
+    if (more) flags = flags_of(step + 1);
+    wgmma_wait<0>(dk);
+    fence_registers(dv);
+    s.queries.consumer_release(step++);
+    return more;
+  }
+
+  // The ping-pong also guards ds: a warpgroup passes only after it has written its rows of this
+  // tile's ds, and has finished reading the previous tile's.
+  __device__ void share_ds(const Pack<T, kScores>& ds) {
+    auto& tile = s.ds[step % 2];
+    const unsigned own = tile.offset(first_row() + lane() % 16, lane() / 16 * 8);
+#pragma unroll
+    for (int i = 0; i < kScores / 2; i += 4) {
+      cute::SM90_U32x4_STSM_N::copy(
+          ds.words[i], ds.words[i + 1], ds.words[i + 2], ds.words[i + 3],
+          *reinterpret_cast<cute::uint128_t*>(tile.at(tile.moved(own, 0, 4 * i))));
+    }
+  }
+
+  __device__ void start_previous_dq(float (&dq)[kSlab / 2]) {
+    wgmma_async<T, kKeys>(dq, mn_major(s.ds[(step - 1) % 2], S::dq_query_slab(group)),
+                          mn_major(s.k, S::dq_feature_slab(group)), false);
+  }
+
+  __device__ void hand_over_previous_dq(const float (&dq)[kSlab / 2]) {
+    const int own = threadIdx.x % kWarpgroupThreads / kWarp * (kMmaRows * kSlab / 4) + lane();
+    s.dq_parts[group].producer_acquire(step - 1);
+#pragma unroll
+    for (int i = 0; i < kSlab / 2; i += 4)
+      s.dq[group][own + i / 4 * kWarp] = {dq[i], dq[i + 1], dq[i + 2], dq[i + 3]};
+    s.dq_parts[group].producer_commit(step - 1);
+  }
+
+  const Problem& p;
+  S& s;
+  const int group;
+  unsigned step = 0;
+};
+
+template <typename T, int kSlabs>
+__global__ __launch_bounds__(kThreads, 1) void wgmma_backward_kernel(
+    const __grid_constant__ Problem p, const __grid_constant__ TensorMaps maps) {
+  extern __shared__ __align__(1024) char memory[];
+  auto& s = *reinterpret_cast<Shared<kSlabs>*>(memory);
+  const int warp = uniform(threadIdx.x / kWarp);
+  if (threadIdx.x == 0) {
+    s.keys.init(1, kGroups * kWarpgroupWarps);
+    s.queries.init(1, kGroups * kWarpgroupWarps);
+    for (auto& part : s.dq_parts) part.init(kWarpgroupWarps, 1);
+    cutlass::arch::fence_barrier_init();
+  }
+  __syncthreads();
+  if (warp < kWarpgroupWarps) {
+    cutlass::arch::warpgroup_reg_dealloc<24>();
+    if (warp == 0) run_producer(p, maps, s);
+    if (warp > 0 && warp <= kGroups && lane() == 0) run_reducer(p, s, warp - 1);
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<240>();
+    Warpgroup<T, kSlabs>(p, s, warp / kWarpgroupWarps - 1).run();
+  }
+}
+
+int describe(CUtensorMap& map, const Problem& p, const pk_tensor& tensor, int64_t rows,
+             int64_t heads, int tile_rows) {
+  const int64_t* stride = tensor.stride;
+  const Axis axes[] = {
+      {p.head_size, 1}, {rows, stride[1]}, {heads, stride[2]}, {p.batch, stride[0]}};
+  return make_tensor_map(map, static_cast<uint16_t*>(tensor.data), axes, tile_rows);
+}
+
+template <typename T, int kSlabs>
+int launch_wgmma(const Problem& p, const pk_launch* context) {
+  static_assert(sizeof(Shared<kSlabs>) <= 227 << 10);
+  TensorMaps maps;
+  PK_RETURN_IF_FAILED(describe(maps.q, p, p.q, p.queries, p.heads, p.tile_queries));
+  PK_RETURN_IF_FAILED(describe(maps.dout, p, p.dout, p.queries, p.heads, p.tile_queries));
+  PK_RETURN_IF_FAILED(describe(maps.k, p, p.k, p.keys, p.key_heads, kKeys));
+  PK_RETURN_IF_FAILED(describe(maps.v, p, p.v, p.keys, p.key_heads, kKeys));
+  const Grid grid{lesser(p.jobs(), multiprocessor_count()), kThreads, sizeof(Shared<kSlabs>)};
+  return launch(wgmma_backward_kernel<T, kSlabs>, grid, context, p, maps);
+}
+
+template <int kSlabs>
+Kernel with_slabs(int64_t dtype) {
+  return {kKeys, Shared<kSlabs>::kQueries, kSlabs, true,
+          dtype == PK_FLOAT16 ? launch_wgmma<Half, kSlabs> : launch_wgmma<BFloat16, kSlabs>};
+}
+
+}  // namespace
+
+Kernel wgmma_kernel(const pk_attention_params& p) {
+  return p.head_size <= kSlab ? with_slabs<1>(p.q.dtype) : with_slabs<2>(p.q.dtype);
+}
+
+}  // namespace pk::attention

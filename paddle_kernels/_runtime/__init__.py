@@ -1,0 +1,1 @@
+"""What every operator shares: loading, dispatch, autograd, graphs, AMP and type checks."""

@@ -1,0 +1,57 @@
+"""Checks a public function's arguments against its annotations."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import wraps
+from numbers import Integral, Real
+from types import NoneType
+from typing import Any, TypeVar, cast, get_args
+
+import paddle
+from paddle import Tensor, in_dynamic_mode
+
+_TENSORS = (Tensor, paddle.static.Variable, getattr(paddle.pir, "Value", ()))
+_KINDS = {Tensor: (_TENSORS, "a tensor"), float: (Real, "a number"), int: (Integral, "an integer")}
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class MissingArgumentError(TypeError, ValueError):
+    """None for a required argument, which callers may catch as either."""
+
+
+def _check(op: str, name: str, value: object, annotation: Any) -> None:
+    allowed = get_args(annotation) or (annotation,)
+    if allowed[0] not in _KINDS or (value is None and NoneType in allowed):
+        return
+    if Sequence[Tensor] in allowed and isinstance(value, tuple | list):
+        for item in value:
+            _check(op, f"each item of {name}", item, Tensor)
+        return
+    types, expected = _KINDS[allowed[0]]
+    if not isinstance(value, types):
+        error = MissingArgumentError if value is None else TypeError
+        raise error(f"{op}: {name} must be {expected}, got {type(value).__name__}") from None
+
+
+def public(function: Function) -> Function:
+    """Marks an operator's function: graphs trace it as it is, and a wrong type is named.
+
+    In eager mode the types are checked only after a failure, so that a good call pays nothing.
+    """
+    signature = inspect.signature(function)
+
+    def check(arguments: tuple[object, ...], keywords: dict[str, object]) -> None:
+        for name, value in signature.bind(*arguments, **keywords).arguments.items():
+            _check(function.__name__, name, value, signature.parameters[name].annotation)
+
+    @wraps(paddle.jit.not_to_static(function))
+    def call(*arguments: object, **keywords: object) -> object:
+        if not in_dynamic_mode():
+            check(arguments, keywords)
+        try:
+            return function(*arguments, **keywords)
+        except (TypeError, ValueError, AttributeError):
+            check(arguments, keywords)
+            raise
+
+    return cast(Function, paddle.jit.not_to_static(call))
