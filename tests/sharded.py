@@ -12,7 +12,7 @@ from tests.support import assert_close, tensors
 def whole(tensor):
     if not tensor.is_dist():
         return tensor
-    if tensor.placements[0].is_replicated():
+    if all(placement.is_replicated() for placement in tensor.placements):
         return tensor._local_value()
     return distributed.reshard(
         tensor, tensor.process_mesh, [distributed.Replicate()]
@@ -21,7 +21,9 @@ def whole(tensor):
 
 def shard(tensor, mesh, axis=None):
     placement = distributed.Replicate() if axis is None else distributed.Shard(axis)
-    return distributed.shard_tensor(tensor, mesh, [placement], stop_gradient=tensor.stop_gradient)
+    sharded = distributed.shard_tensor(tensor, mesh, [placement])
+    sharded.stop_gradient = tensor.stop_gradient  # Paddle 2.6 ignores that argument.
+    return sharded
 
 
 def compare_sharded(case, inputs, rng, mesh, axes):

@@ -219,8 +219,11 @@ def peak_bytes():
     """Afterwards `value` is the most that was allocated at once within the context."""
     peak, result = _memory_statistics()[1], SimpleNamespace()
     gc.collect()  # Or it may free something else meanwhile.
-    # The peak cannot be reset on Paddle 2.6, so it is reached again first.
-    ballast = paddle.empty([peak("Allocated", 0) - held_bytes() + 1], "uint8")
+    # The peak cannot be reset on Paddle 2.6, and follows only a thread that passes its own peak.
+    ballast, earlier = [], peak("Allocated", 0)
+    while peak("Allocated", 0) == earlier:
+        size = earlier - held_bytes() if not ballast else 0
+        ballast.append(paddle.empty([max(size, 0) + (1024 << len(ballast))], "uint8"))
     before = held_bytes()
     yield result
     result.value = peak("Allocated", 0) - before
