@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 
-from paddle_kernels.builder.library import standalone_header
-
 from .library import build_library
+from .structs import read_structs
 
 _DTYPES = (
     torch.float32,
@@ -24,29 +23,11 @@ _DTYPES = (
 _NEEDS_WORKSPACE = -1
 
 
-def _read_structs() -> dict[str, Any]:
-    """Mirrors the headers' structs, so that the two cannot drift apart."""
-    types: dict[str, Any] = {
-        "int64_t": ctypes.c_int64,
-        "double": ctypes.c_double,
-        "void*": ctypes.c_void_p,
-    }
-    text = re.sub(r"//.*", "", standalone_header())
-    for struct, body in re.findall(r"typedef struct (\w+) \{(.*?)\}", text, re.DOTALL):
-        fields = [
-            (name, types[kind] * int(count) if count else types[kind])
-            for kind, names in re.findall(r"(\S+) ([^;]+);", body)
-            for name, count in re.findall(r"(\w+)(?:\[(\d+)\])?", names)
-        ]
-        types[struct] = type(struct, (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})
-    return types
-
-
 class Kernels:
     def __init__(self, library: Path | None) -> None:
         major, minor = torch.cuda.get_device_capability()
         self._library = ctypes.CDLL(str((library or build_library([10 * major + minor])).resolve()))
-        self._types = _read_structs()
+        self._types = read_structs()
 
     def checkpoint_floats(self, **fields: object) -> int:
         function = self._library.pk_scan_checkpoint_floats_cuda

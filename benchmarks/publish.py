@@ -22,12 +22,12 @@ def _time(microseconds: float | None) -> str:
     return "" if microseconds is None else f"{microseconds:.{2 if microseconds < 20 else 0}f}"
 
 
-def _table(rows: Sequence[Row], through_paddle: Sequence[Row]) -> str:
+def table(rows: Sequence[Row], through_paddle: Sequence[Row]) -> str:
     peers = list(dict.fromkeys(name for row in rows for name in row.peers))
     columns = {
         "Operator": [row.op for row in rows],
         "Shape": [row.shape_text for row in rows],
-        "Layout": [row.layout for row in rows],
+        "Variant": [row.layout for row in rows],
         "Pass": [row.direction for row in rows],
         "Ours": [_time(row.ours_us) for row in rows],
         "Through Paddle": [_time(row.ours_us) for row in through_paddle],
@@ -78,7 +78,7 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, metavar="PNG", help="for a family with one peer")
     arguments = parser.parse_args()
     gpu, rows = read(arguments.json)
-    print(_table(rows, read(arguments.through_paddle)[1] if arguments.through_paddle else []))
+    print(table(rows, read(arguments.through_paddle)[1] if arguments.through_paddle else []))
     if arguments.chart:
         _draw(gpu, rows, arguments.chart)
 

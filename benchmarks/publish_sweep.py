@@ -34,7 +34,7 @@ def _worst(rows: Sequence[Row], ratio: Callable[[Row], float]) -> str:
     return f"{ratio(row):.2f} ({row.shape[-1]}, {row.dtype})"
 
 
-def _table(rows: Sequence[Row]) -> str:
+def table(rows: Sequence[Row]) -> str:
     curves = _curves(rows, lambda row: (_name(row), row.direction))
     return markdown(
         {
@@ -80,7 +80,7 @@ def main() -> None:
     gpu, rows = read(arguments.json)
     if not all(row.peers for row in rows):
         parser.error(f"{arguments.json} has rows without peers")
-    print(_table(rows))
+    print(table(rows))
     if arguments.chart:
         _draw(gpu, rows, arguments.chart)
 

@@ -15,7 +15,7 @@ template <int kCount>
 class ClusterSum {
  public:
   __device__ explicit ClusterSum(int blocks) : blocks_(blocks) {
-#if __CUDA_ARCH__ >= 900
+#if PK_CLUSTERS && __CUDA_ARCH__ >= 900
     if (blocks_ == 1) return;
     if (threadIdx.x == 0) {
       asm volatile(
@@ -31,7 +31,7 @@ class ClusterSum {
 
   // The block must pass a barrier between calls, which are numbered from 0.
   __device__ void operator()(float (&values)[kCount], unsigned call) const {
-#if __CUDA_ARCH__ >= 900
+#if PK_CLUSTERS && __CUDA_ARCH__ >= 900
     if (blocks_ == 1) return;
     Inbox& own = inbox(call & 1);
     const uint32_t barrier = shared_address(&own.arrived);

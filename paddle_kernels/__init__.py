@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ._runtime.loading import load as load
+    from ._runtime.loading import register_operators as register_operators
     from .conv import causal_conv1d_fn as causal_conv1d_fn
     from .conv import causal_conv1d_update as causal_conv1d_update
     from .layers import LayerNorm as LayerNorm
@@ -55,6 +56,7 @@ _MODULES = {
     "patch": "patching",
     "Patched": "patching",
     "load": "_runtime.loading",
+    "register_operators": "_runtime.loading",
     "rms_norm_ref": "reference",
     "layer_norm_ref": "reference",
     "causal_conv1d_ref": "reference",

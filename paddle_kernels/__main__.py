@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import sys
+from pathlib import Path
 
 from ._runtime.loading import installed_folder
 from .builder import cli
@@ -30,14 +31,15 @@ def _check(device: str | None) -> None:
 
 
 def _rebuild() -> None:
-    folders = filter(None, map(installed_folder, EXTENSIONS))
-    compiled = [folder for folder in folders if (folder / LIBRARY).exists()]
-    if not compiled:
+    sites: dict[Path, list[str]] = {}
+    for name, extension in EXTENSIONS.items():
+        if (folder := installed_folder(name)) and (folder / LIBRARY).exists():
+            sites.setdefault(folder.parents[len(extension.place.parts) - 1], []).append(name)
+    if not sites:
         print("No extension was compiled at install time, so none needs rebuilding")
-        return
-    for site in sorted({folder.parent for folder in compiled}):
+    for site, names in sites.items():
         places = ["--target", str(site), "--build-dir", str(cache_dir() / "build")]
-        cli.main(["install", *places, "--only", *(f.name for f in compiled if f.parent == site)])
+        cli.main(["install", *places, "--only", *names])
 
 
 def main() -> None:

@@ -120,7 +120,9 @@ def _from_plain_norm(
 
     if paddle.in_dynamic_mode() and not x.is_dist():
         # Paddle aborts if a registered operator ran on dense tensors and its gradient is not one.
-        mesh = next(t for t in (weight, bias, residual, gate) if t is not None and t.is_dist()).process_mesh
+        mesh = next(
+            t for t in (weight, bias, residual, gate) if t is not None and t.is_dist()
+        ).process_mesh
         replicated = [paddle.distributed.Replicate()] * mesh.ndim
         x = x + paddle.distributed.shard_tensor(paddle.zeros([1], x.dtype), mesh, replicated)
     if residual is not None:

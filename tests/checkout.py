@@ -1,30 +1,41 @@
 """A copy of the checkout, in which commands run as users run them."""
 
+import json
 import os
 import re
 import shutil
 import subprocess
 import sys
 import sysconfig
+import time
 import venv
 from pathlib import Path
 
 from paddle_kernels.builder.extensions import EXTENSIONS, PYTHON_PACKAGES, SOURCE_ROOT
+from paddle_kernels.builder.process import LOCK_FILE
 
-USE_FAST_LN = """
-import fast_ln, paddle
-y = fast_ln.fast_rms_norm(paddle.full([1, 4], 3.0), paddle.ones([4]), 0.0)[0]
-assert y.numpy().round(5).tolist() == [[1, 1, 1, 1]]
-print(fast_ln.__file__)
-"""
+USE_TOY = "import toy; print(toy.answer(), toy.__file__)"
+USE_INNER = "import paddle_kernels; print(paddle_kernels.load('inner').answer())"
+# The second has no module.py, and so is installed within paddle_kernels.
+TOYS = (
+    'EXTENSIONS = {"toy": Extension("toy", "toy"), "inner": Extension("inner", "inner", "toy")}\n'
+)
 
 
 class Checkout:
+    """Its extensions are two toys, so that these tests do not slow down as the suite grows."""
+
     def __init__(self, folder):
-        self.root, self.site, self.log = folder / "my checkout", folder / "site", folder / "log"
-        for name in {"common", *PYTHON_PACKAGES, *(e.folder for e in EXTENSIONS.values())}:
+        self.root, self.site = folder / "my checkout", folder / "site"
+        self.log, self.cache = folder / "log", folder / "cache"
+        for name in ("common", *PYTHON_PACKAGES):
             shutil.copytree(SOURCE_ROOT / name, self.root / name)
-        for name in ("setup_ops.py", "pyproject.toml", "LICENSE"):
+        shutil.copytree(SOURCE_ROOT / "tests/toy", self.root / "toy")
+        (self.root / "inner").mkdir()
+        shutil.copy(self.root / "toy/binding.cc", self.root / "inner")
+        (self.root / "common/cpu/cpu.cc").write_text("")
+        self.append("paddle_kernels/builder/extensions.py", TOYS)
+        for name in ("setup_ops.py", "pyproject.toml", "LICENSE", "README.md"):
             shutil.copy(SOURCE_ROOT / name, self.root)
         self.python = sys.executable
         compiler = folder / "g++"
@@ -36,7 +47,7 @@ class Checkout:
             **dict.fromkeys(["CC", "CXX"], str(compiler)),
             "COMPILER_LOG": str(self.log),
             "PYTHONPATH": search,
-            "PADDLE_KERNELS_CACHE": str(folder / "cache"),
+            "PADDLE_KERNELS_CACHE": str(self.cache),
             "CCACHE_DISABLE": "1",
         }
 
@@ -51,11 +62,23 @@ class Checkout:
         )
 
     def start_install(self, *only, **env):
-        only = only or ["fast_ln"]
+        only = only or ["toy"]
         return self.start("setup_ops.py", "install", "--target", self.site, "--only", *only, **env)
 
+    def run_outside(self, *arguments, succeeds=True, **env):
+        return finish(self.start(*arguments, cwd=self.site.parent, **env), succeeds)
+
+    def report(self):
+        output = self.run_outside("-m", "paddle_kernels", "report", "--json")
+        return {s["name"]: s for s in json.loads(output[output.index("{\n") :])["extensions"]}
+
+    def wait_until_compiling(self, process, name):
+        while name not in self.log.read_text():
+            assert process.poll() is None, finish(process)
+            time.sleep(0.01)
+
     def compiled(self):
-        """The C++ sources compiled since the last call."""
+        """The C++ sources compiled since the last call. Each link compiles architecture.cc."""
         names = re.findall(r" -c .*?(\w+\.cc) ", self.log.read_text())
         self.log.write_text("")
         return sorted(names)
@@ -73,7 +96,7 @@ def environment_without_us(folder):
     """Returns the Python of a new environment that has this one's other packages."""
     venv.create(folder, symlinks=True)
     (site,) = folder.glob("lib/*/site-packages")
-    ours = (*PYTHON_PACKAGES, *EXTENSIONS)
+    ours = (*PYTHON_PACKAGES, *EXTENSIONS, LOCK_FILE)
     for entry in Path(sysconfig.get_path("platlib")).iterdir():
         if not entry.name.startswith(ours):
             (site / entry.name).symlink_to(entry)

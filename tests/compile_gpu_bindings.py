@@ -5,18 +5,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 from paddle.utils.cpp_extension.extension_utils import find_paddle_includes
 
-from paddle_kernels.builder.extensions import EXTENSIONS
+from paddle_kernels.builder.extensions import EXTENSIONS, SOURCE_ROOT
 from paddle_kernels.builder.process import run
 from paddle_kernels.builder.toolchain import default_jobs, find_cuda, find_toolchain
 
 cuda = find_cuda([])
 folders = [*find_paddle_includes(), sysconfig.get_path("include"), *cuda.include_dirs]
-flags = ["-fsyntax-only", "-DPADDLE_WITH_CUDA", "-DPADDLE_WITH_CUSTOM_KERNEL", *cuda.defines]
+flags = ["-std=c++17", "-fsyntax-only", "-DPADDLE_WITH_CUDA", "-DPADDLE_WITH_CUSTOM_KERNEL"]
 
 
 def compile_binding(source):
-    command = find_toolchain(cuda).command(source)
-    run([*command, *flags, *(f"-I{folder}" for folder in folders), source], f"compiling {source}")
+    includes = (f"-I{folder}" for folder in (SOURCE_ROOT, *folders))
+    run([*find_toolchain(cuda).cxx, *flags, *includes, source], f"compiling {source}")
     return source.parent.name, source.name
 
 

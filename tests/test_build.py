@@ -1,53 +1,51 @@
 """setup_ops.py, run as users run it, on a copy of the checkout."""
 
-import importlib
 import os
-import re
 import shutil
 import signal
 import sys
-import time
 
-import paddle
 import pytest
 
 from paddle_kernels._runtime.loading import require
-from paddle_kernels.builder.build import Target, find_target
-from paddle_kernels.builder.cache import with_headers
-from paddle_kernels.builder.cutlass import CUTLASS_VERSION, cutlass_flags
-from paddle_kernels.builder.extensions import EXTENSIONS, SOURCE_ROOT
+from paddle_kernels.builder.extensions import SOURCE_ROOT
 from paddle_kernels.builder.install import install
-from paddle_kernels.builder.process import BuildError
-from paddle_kernels.builder.record import Runtime
-from paddle_kernels.builder.toolchain import (
-    Cuda,
-    Toolchain,
-    choose_architectures,
-    find_cuda,
-    keep_servable,
-)
-from tests.checkout import USE_FAST_LN, finish
+from paddle_kernels.builder.process import LOCK_FILE, BuildError, run
+from tests.checkout import USE_INNER, USE_TOY, finish
 
 
-def test_rebuilds_only_what_changed_and_survives_failures(checkout):
-    # Paddle's ABI must win over the user's flags.
-    checkout.env["CXXFLAGS"] = "-D_GLIBCXX_USE_CXX11_ABI=0"
-    assert "[1/1] fast_ln: built" in finish(checkout.start_install())
-    assert checkout.compiled() == ["binding.cc", "cpu.cc", "norm_cpu.cc"]
-    assert not (checkout.site / "fused_ln").exists()
-
-    assert "[1/1] fast_ln: up to date" in finish(checkout.start_install())
+def test_rebuilds_only_what_changed(checkout):
+    assert "This takes about 1 min" in finish(checkout.start_install())
+    assert checkout.compiled() == ["architecture.cc", "binding.cc", "cpu.cc", "toy_cpu.cc"]
+    assert "compiling" not in finish(checkout.start_install()).replace("recompiling", "")
     assert checkout.compiled() == []
 
-    checkout.append("fused_ln/norm_binding.h", "// changed\n")
-    finish(checkout.start_install())
-    assert checkout.compiled() == ["binding.cc"]
+    checkout.append("toy/methods.h", "// changed\n")
+    finish(checkout.start("setup_ops.py", "build", "--only", "toy"))
+    assert checkout.compiled() == ["architecture.cc", "binding.cc"]
 
+    kernel = checkout.root / "toy/toy_cpu.cc"
+    kernel.write_text(kernel.read_text().replace("42", "43"))
+    finish(checkout.start("setup_ops.py", "build", "--only", "toy"))
+    assert checkout.compiled() == ["architecture.cc", "toy_cpu.cc"]
+
+    # As when an archive is unpacked over the checkout.
+    kernel.write_text(kernel.read_text().replace("43", "44"))
+    os.utime(kernel, (1, 1))
+    finish(checkout.start_install())
+    # From the checkout, whose toy folder must not shadow the module, and without build/.
+    shutil.rmtree(checkout.root / "build")
+    assert f"44 {checkout.site}" in finish(checkout.start("-c", USE_TOY))
+
+
+def test_failures_keep_the_install_and_others_stay(checkout):
+    finish(checkout.start_install("inner"))
+    assert not (checkout.site / "toy").exists()
     before = checkout.installed()
     for name, text, message in [
-        ("fused_ln/norm_cpu.cc", "#error a broken kernel\n", "#error a broken kernel"),
-        ("fast_ln/binding.cc", "#error a broken binding\n", "#error a broken binding"),
-        ("fast_ln/module.py", "raise ImportError('a broken module')\n", "a broken module"),
+        ("toy/binding.cc", "#error a broken binding\n", "#error a broken binding"),
+        ("toy/toy_cpu.cc", "#error a broken kernel\n", "#error a broken kernel"),
+        ("toy/module.py", "raise ImportError('a broken module')\n", "a broken module"),
     ]:
         original = (checkout.root / name).read_text()
         checkout.append(name, text)
@@ -57,50 +55,59 @@ def test_rebuilds_only_what_changed_and_survives_failures(checkout):
         (checkout.root / name).write_text(original)
 
     # An extension that was not asked for is replaced only if its sources have changed.
-    assert "fast_ln" not in finish(checkout.start_install("fused_softmax"))
-    checkout.append("fast_ln/module.py", "# changed\n")
-    assert "Also replacing fast_ln" in finish(checkout.start_install("fused_softmax"))
-    assert (checkout.site / "fast_ln/__init__.py").read_text().endswith("# changed\n")
+    assert "Also replacing" not in finish(checkout.start_install())
+    assert checkout.run_outside("-c", USE_INNER, CXX="no-compiler").endswith("42\n")
+    checkout.append("inner/binding.cc", "// changed\n")
+    assert "Also replacing inner" in finish(checkout.start_install())
     record = next(checkout.site.glob("*.dist-info/RECORD")).read_text()
     listed = {checkout.site / line.split(",")[0] for line in record.splitlines()}
     assert listed == set(checkout.installed())
 
-    # From the checkout, whose fast_ln folder must not shadow the module, and without build/.
-    shutil.rmtree(checkout.root / "build")
-    assert str(checkout.site) in finish(checkout.start("-c", USE_FAST_LN))
+
+def test_damage_is_named_and_reinstalling_mends_it(checkout):
+    finish(checkout.start_install("toy", "inner"))
+    os.truncate(checkout.site / "toy/_native.so", 5000)
+    os.truncate(checkout.site / "paddle_kernels/_ext/inner/_native.json", 0)
+    for name, program in (("toy", USE_TOY), ("inner", USE_INNER)):
+        output = checkout.run_outside("-c", program, succeeds=False)
+        assert f"ImportError: {name} is damaged" in output
+    assert [status["state"] for status in checkout.report().values()] == ["damaged"] * 2
+
+    build = checkout.root / "build"
+    for pattern in ("toy-*.so", "inner-*.json", "toy_cpu-*.o"):
+        os.truncate(next(build.glob(f"objects/{pattern}")), 0)
+    os.truncate(next(checkout.site.glob("*.dist-info/RECORD")), 0)
+    assert "Also replacing inner" in finish(checkout.start_install())
+    assert checkout.run_outside("-c", f"{USE_TOY}; {USE_INNER}").endswith("42\n")
 
 
-def test_killed_build_then_eight_at_once(checkout):
+def test_killed_build_then_several_at_once(checkout):
     process = checkout.start_install()
-    while "norm_cpu.cc" not in checkout.log.read_text():
-        assert process.poll() is None, finish(process)
-        time.sleep(0.01)
+    checkout.wait_until_compiling(process, "toy_cpu.cc")
     os.killpg(process.pid, signal.SIGKILL)
     finish(process, succeeds=False)
-    checkout.compiled()
 
-    outputs = [finish(process) for process in [checkout.start_install() for _ in range(8)]]
-    compiled = checkout.compiled()
-    assert "binding.cc" in compiled and len(compiled) == len(set(compiled))
-    assert sum("up to date" in output for output in outputs) == 7
-    finish(checkout.start("-c", USE_FAST_LN))
+    outputs = [finish(process) for process in [checkout.start_install() for _ in range(3)]]
+    assert sum("linking toy" in output for output in outputs) == 1
+    assert "42" in checkout.run_outside("-c", USE_TOY)
 
 
 def test_keeps_another_packages_folder(tmp_path):
     (tmp_path / "mamba_ssm_paddle").mkdir()
     with pytest.raises(BuildError, match="mamba_ssm_paddle belongs to another package"):
-        install({}, tmp_path, on_path=False)
-    assert [path.name for path in tmp_path.iterdir()] == ["mamba_ssm_paddle"]
+        install({}, tmp_path, tmp_path / "build", on_path=False)
+    assert {path.name for path in tmp_path.iterdir()} <= {"mamba_ssm_paddle", "build", LOCK_FILE}
+    assert not any((tmp_path / "mamba_ssm_paddle").iterdir())
 
 
 def test_failed_final_import_undoes_the_install(tmp_path, monkeypatch):
     site, other = tmp_path / "site", tmp_path / "other"
     for folder in (site, other):
-        install({}, folder, on_path=False)
+        install({}, folder, tmp_path / "build", on_path=False)
     (site / "paddle_kernels" / "marker").touch()
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(other), str(site)]))
     with pytest.raises(BuildError, match="paddle_kernels is shadowed by"):
-        install({}, site, on_path=True)
+        install({}, site, tmp_path / "build", on_path=True)
     assert (site / "paddle_kernels" / "marker").exists()
     assert {path.name for path in site.iterdir()} == {path.name for path in other.iterdir()}
 
@@ -113,122 +120,16 @@ def test_missing_extension_says_how_to_install_it(tmp_path, monkeypatch):
             require(name)
 
 
-@pytest.mark.parametrize(
-    "setting, present, expected",
-    [
-        ("", [], (75, 80, 90)),
-        ("", [90, 86, 90], (86, 90)),
-        ("9.0;8.0+PTX", [86], (80, 90)),
-        ("80, 120 10.0", [], (80, 100, 120)),
-    ],
-)
-def test_architectures(setting, present, expected):
-    assert choose_architectures(setting, present) == expected
-
-
-def test_bad_architecture():
-    with pytest.raises(BuildError, match="got 'Hopper'"):
-        choose_architectures("Hopper", [])
-
-
-@pytest.mark.parametrize(
-    "wanted, kept, warnings",
-    [
-        ((80, 90), (80, 90), []),
-        ((61, 80), (80,), ["sm_61 is dropped: the kernels need sm_70"]),
-        ((70, 80, 120), (80,), ["sm_70 is dropped: this nvcc", "sm_120 is dropped: this nvcc"]),
-        ((120,), (90,), ["sm_120 is dropped", "building for sm_90, whose PTX"]),
-    ],
-)
-def test_architectures_that_cannot_be_served_are_dropped(wanted, kept, warnings):
-    actual, told = keep_servable(wanted, [61, 75, 80, 90])
-    assert actual == kept
-    assert all(text.startswith(start) for text, start in zip(told, warnings, strict=True))
-
-
-def test_no_architecture_left():
-    with pytest.raises(BuildError, match=r"no architecture is left \(sm_61 is dropped"):
-        keep_servable([61], [61, 80])
-
-
-@pytest.mark.parametrize("paddle_cuda, warns", [("12.9", False), ("11.8", True)])
-def test_warnings_of_a_build(tmp_path, paddle_cuda, warns):
-    toolchain = Toolchain(("c++",), "", Cuda(tmp_path, "release 12.6, V12.6.85", (75, 90)))
-    target = Target(Runtime("3.3.1", "", paddle_cuda, "3.11"), "", toolchain)
-    dropped, *others = target.warnings(EXTENSIONS.values())
-    assert dropped.startswith("sm_75 is dropped for paddle_bwd_ops")
-    assert ["toolkit is CUDA 12.6, but Paddle was built with 11.8" in w for w in others] == [
-        True
-    ] * warns
-    assert target.record(EXTENSIONS["paddle_bwd_ops"]).architectures == [90]
-    assert target.record(EXTENSIONS["fused_ln"]).architectures == [75, 90]
-
-
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-def test_architectures_come_from_paddles_gpus(monkeypatch):
-    monkeypatch.delenv("PADDLE_CUDA_ARCH_LIST", raising=False)
-    monkeypatch.setattr(paddle, "is_compiled_with_cuda", lambda: True)
-    monkeypatch.setattr(paddle.version, "cuda", lambda: "12.6")
-    monkeypatch.setattr(paddle.device.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(paddle.device.cuda, "get_device_capability", [(9, 0), (8, 6)].__getitem__)
-    assert find_target().description.endswith("(CPU, sm_86, sm_90)")
-
-
-def test_no_nvcc(tmp_path, monkeypatch):
-    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
-    with pytest.raises(
-        BuildError, match=r"need nvcc, which was not found under CUDA_HOME.*toolkit"
-    ):
-        find_cuda([90])
-
-
-def test_newest_architecture_is_also_embedded_as_ptx(tmp_path):
-    assert "-gencode=arch=compute_90,code=compute_90" in Cuda(tmp_path, "", (80, 90)).command()
-
-
-@pytest.mark.parametrize(
-    "version, architectures, built",
-    [
-        ("release 12.6", (80, 90), True),
-        ("release 12.6", (80,), False),
-        ("release 11.8", (90,), False),
-    ],
-)
-def test_hopper_kernel_is_built_only_where_it_can_be(tmp_path, version, architectures, built):
-    toolchain = Toolchain(("c++",), "", Cuda(tmp_path, version, architectures))
-    commands = map(toolchain.command, toolchain.kernel_sources(EXTENSIONS["paddle_bwd_ops"]))
-    assert sum("-gencode=arch=compute_90a,code=sm_90a" in command for command in commands) == built
-
-
-def test_cutlass_without_a_network(tmp_path, monkeypatch):
-    monkeypatch.setenv("PIP_NO_INDEX", "1")
-    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
-    monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
-    monkeypatch.setattr(sys, "path", [str(tmp_path)])
-    source = [SOURCE_ROOT / "paddle_bwd_ops/attention_sm80.cu"]
-    assert cutlass_flags([SOURCE_ROOT / "common/cpu.cc"], tmp_path) == []
-    with pytest.raises(
-        BuildError, match="Install them first: pip install --no-deps nvidia-cutlass"
-    ):
-        cutlass_flags(source, tmp_path)
-    assert not any((tmp_path / "cutlass").iterdir())
-
-    installed = tmp_path / f"nvidia_cutlass-{CUTLASS_VERSION}.dist-info"
-    installed.mkdir()
-    (installed / "METADATA").write_text(f"Name: nvidia-cutlass\nVersion: {CUTLASS_VERSION}\n")
-    importlib.invalidate_caches()
-    assert cutlass_flags(source, tmp_path) == [f"-I{tmp_path}/cutlass_library/source/include"]
-
-
 @pytest.mark.slow
-def test_build_for_an_older_gpu_runs_from_ptx_without_bfloat16(gpu, checkout):
-    finish(checkout.start_install(PADDLE_CUDA_ARCH_LIST="7.5"))
-    finish(checkout.start("-c", USE_FAST_LN))
-    program = USE_FAST_LN.replace("ones([4])", "ones([4]).astype('bfloat16')")
-    assert "were built for sm_75" in finish(checkout.start("-c", program), succeeds=False)
-
-
-def test_kernels_include_no_framework():
-    sources = [s for extension in EXTENSIONS.values() for s in extension.kernel_sources(cuda=True)]
-    for path in with_headers(sources):
-        assert not re.search(r'#include [<"](paddle/|pybind|torch|Python)', path.read_text()), path
+def test_build_for_an_older_gpu_runs_from_ptx_without_bfloat16(gpu, tmp_path):
+    env = os.environ | {"PADDLE_CUDA_ARCH_LIST": "7.5"}
+    options = ["install", "--only", "fast_ln", "--target", tmp_path]
+    run([sys.executable, SOURCE_ROOT / "setup_ops.py", *options], "installing", env=env)
+    program = """
+import fast_ln, paddle, sys
+y = fast_ln.fast_rms_norm(paddle.full([1, 4], 3.0), paddle.ones([4]).astype(sys.argv[1]), 0.0)[0]
+assert y.numpy().round(5).tolist() == [[1, 1, 1, 1]]
+"""
+    run([sys.executable, "-c", program, "float32"], "fp32", tmp_path)
+    with pytest.raises(BuildError, match="were built for sm_75"):
+        run([sys.executable, "-c", program, "bfloat16"], "bf16", tmp_path)

@@ -1,15 +1,23 @@
 """Runs the manual's examples. A block that follows a file's name is added to that file."""
 
 import re
+import shutil
 import subprocess
 import sys
 
 import pytest
 
+from benchmarks.manual import with_current_tables
 from paddle_kernels.builder.extensions import SOURCE_ROOT
 from tests.checkout import finish
 
 PAGES = [SOURCE_ROOT / "README.md", *sorted(SOURCE_ROOT.glob("docs/*.md"))]
+PAGES += sorted(
+    file
+    for pattern in ("*", "ops/*")
+    for file in SOURCE_ROOT.glob(f"{pattern}/README.md")
+    if file.parent.name[0] != "."
+)
 BLOCK = re.compile(r"^(?:`(\S+)`:\n\n)?```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
@@ -24,7 +32,7 @@ def program_of(page):
 def write_files(page, folder):
     for file, _, code in blocks_of(page):
         if file:
-            (folder / file).parent.mkdir(exist_ok=True)
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
             with (folder / file).open("a") as source:
                 source.write(code)
 
@@ -41,9 +49,22 @@ def test_python_examples(page, tmp_path):
         assert promised in output
 
 
-def test_adding_an_operator(checkout):
-    write_files("docs/new-operator.md", checkout.root)
-    assert "compiling softsign" in finish(checkout.start("-c", program_of("docs/new-operator.md")))
+def test_adding_an_operator(checkout, environment):
+    page = "docs/new-operator.md"
+    assert sum((SOURCE_ROOT / file).is_file() for file, _, _ in blocks_of(page)) <= 4
+    shutil.copy(SOURCE_ROOT / "common/cpu/cpu.cc", checkout.root / "common/cpu")
+    write_files(page, checkout.root)
+    checkout.python = environment
+    # Paddle's ABI must win over the user's flags.
+    finish(checkout.start_install("softsign", CXXFLAGS="-D_GLIBCXX_USE_CXX11_ABI=0"))
+    (checkout.site.parent / "example.py").write_text(program_of(page))
+    checkout.run_outside("example.py")
+    assert "1 of 1 operators agree" in checkout.run_outside("-m", "paddle_kernels", "check")
+
+
+def test_benchmark_tables_are_those_of_the_committed_results():
+    page = (SOURCE_ROOT / "docs/benchmarks.md").read_text("utf-8")
+    assert page == with_current_tables(page)
 
 
 def test_c_program(tmp_path):
@@ -55,7 +76,7 @@ def test_c_program(tmp_path):
     assert subprocess.check_output(["./a.out"], cwd=tmp_path, text=True) == "0.2500 0.7500\n"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: f"{page.parent.name}/{page.name}")
 def test_links(page):
     prose = BLOCK.sub("", page.read_text("utf-8"))
     for file, anchor in re.findall(r"\]\(([^#:)]*)(?:#([^)]+))?\)", prose):

@@ -4,15 +4,17 @@ import ast
 import os
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
 
 import paddle_kernels as pk
+from paddle_kernels.builder.archives import write_sdist
 from paddle_kernels.builder.extensions import EXTENSIONS, SOURCE_ROOT
-from tests.checkout import USE_FAST_LN
+from tests.checkout import USE_INNER, USE_TOY
 
-INSTALL = ("-m", "pip", "install", "--no-index", "--no-cache-dir")
+INSTALL = ("-m", "pip", "install", "--no-cache-dir")
 UNINSTALL = ("-m", "pip", "uninstall", "--yes", "paddle-kernels")
 
 
@@ -45,27 +47,43 @@ def user(environment):
 def test_wheel(user, tmp_path):
     user.run(SOURCE_ROOT / "setup_ops.py", "bdist_wheel", "--dist-dir", tmp_path / "dist")
     (wheel,) = (tmp_path / "dist").iterdir()
-    user.run(*INSTALL, wheel)
+    user.run(*INSTALL, "--no-index", wheel)
     assert set(EXTENSIONS) < set(user.files())
     assert "skipped" not in user.run("-m", "paddle_kernels", "check", CXX="no-compiler")
     assert next(user.folder.glob("lib/*/site-packages/paddle_kernels/py.typed"))
     user.uninstall()
 
 
-def test_uninstall_after_setup_ops(user):
-    user.run(SOURCE_ROOT / "setup_ops.py", "install")
-    user.run("-m", "paddle_kernels", "check")
-    assert str(user.folder) in user.run("-c", USE_FAST_LN)
+def test_uninstall_after_setup_ops(user, checkout):
+    user.run(checkout.root / "setup_ops.py", "install")
+    assert str(user.folder) in user.run("-c", f"{USE_TOY}; {USE_INNER}")
     user.uninstall()
 
 
-def test_sdist(user, tmp_path):
-    user.run(SOURCE_ROOT / "setup_ops.py", "sdist", "--dist-dir", tmp_path / "dist")
+def test_sdist(user, checkout, tmp_path):
+    user.run(checkout.root / "setup_ops.py", "sdist", "--dist-dir", tmp_path / "dist")
     (sdist,) = (tmp_path / "dist").iterdir()
     assert "pass --no-build-isolation to pip" in user.run(*INSTALL, sdist, succeeds=False)
     assert user.files() == user.before
-    user.run(*INSTALL, "--no-build-isolation", sdist, PADDLE_KERNELS_ONLY="fast_ln")
-    assert str(user.folder) in user.run("-c", USE_FAST_LN)
+    user.run(*INSTALL, "--no-build-isolation", sdist, PADDLE_KERNELS_ONLY="toy")
+    assert str(user.folder) in user.run("-c", USE_TOY)
+    user.uninstall()
+
+
+def test_sdist_holds_every_source(tmp_path):
+    with tarfile.open(write_sdist(tmp_path, tmp_path)) as archive:
+        held = {SOURCE_ROOT / name.partition("/")[2] for name in archive.getnames()}
+    assert held >= {file for extension in EXTENSIONS.values() for file in extension.files()}
+
+
+def test_editable_install_follows_the_checkout(user, checkout):
+    user.run(*INSTALL, "--editable", checkout.root)
+    assert "\n42 " in user.run("-c", USE_TOY)
+    kernel = checkout.root / "toy/toy_cpu.cc"
+    kernel.write_text(kernel.read_text().replace("42", "43"))
+    checkout.append("paddle_kernels/__init__.py", "print('edited')\n")
+    output = user.run("-c", USE_TOY)
+    assert "edited" in output and "\n43 " in output and "binding.cc" not in output
     user.uninstall()
 
 

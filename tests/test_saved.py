@@ -1,5 +1,6 @@
 """What earlier releases stored (see saved/make.py) loads, and gives what it gave then."""
 
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,7 @@ import paddle
 import pytest
 
 import paddle_kernels as pk
-from paddle_kernels.builder.extensions import EXTENSIONS
+from paddle_kernels.builder.process import BuildError, run
 from tests.saved import make
 from tests.support import assert_close
 
@@ -17,8 +18,18 @@ OWN = next(folder for folder in FOLDERS if folder.name[7] == paddle.__version__[
 
 @pytest.fixture(autouse=True)
 def extensions(cpu):
-    for name in EXTENSIONS:
-        pk.load(name)
+    pk.register_operators()
+
+
+def test_one_call_lets_a_new_process_load_an_exported_model():
+    load = f"import paddle, paddle_kernels; CALL; paddle.jit.load({str(OWN / 'fused_ln')!r})"
+    run(
+        [sys.executable, "-c", load.replace("CALL", "paddle_kernels.register_operators()")],
+        "loading",
+    )
+    with pytest.raises(BuildError) as failure:
+        run([sys.executable, "-c", load.replace("CALL", "pass")], "loading")
+    assert "XXX" in str(failure.value)
 
 
 @pytest.mark.parametrize("name", make.DIFFERENTIABLE | make.OTHERS)

@@ -14,6 +14,8 @@
 
 namespace pk::binding {
 
+int newest_architecture();  // That the kernels were built for; 90 is sm_90.
+
 // One call of an operator, on the device of its first tensor. Undefined tensors are absent ones.
 class Call {
  public:
@@ -125,9 +127,9 @@ class Call {
     int major = 0, minor = 0;
     raise_on_failure(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
     raise_on_failure(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device));
-    require(major >= 8 && PK_NEWEST_SM >= 80, name, " is ", feature,
+    require(major >= 8 && newest_architecture() >= 80, name, " is ", feature,
             ", which needs sm_80 or newer; this GPU is sm_", major, minor,
-            " and the kernels were built for sm_", PK_NEWEST_SM);
+            " and the kernels were built for sm_", newest_architecture());
 #endif
   }
 

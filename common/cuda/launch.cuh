@@ -42,14 +42,14 @@ inline int permit(const void* kernel, const Grid& grid) {
     PK_RETURN_IF_FAILED(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                              most - compiled.sharedSizeBytes));
   }
-#if PK_NEWEST_SM >= 90
+#if PK_CLUSTERS
   if (grid.cluster > 8)
     return cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
 #endif
   return PK_OK;
 }
 
-#if PK_NEWEST_SM >= 90
+#if PK_CLUSTERS
 template <typename Body>
 int with_cluster_config(const Grid& grid, cudaStream_t stream, const Body& body) {
   cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
@@ -69,7 +69,7 @@ int launch(void (*typed_kernel)(Args...), Grid grid, const pk_launch* context,
   const auto stream = static_cast<cudaStream_t>(context->stream);
   void* arguments[] = {&args...};
   PK_RETURN_IF_FAILED(permit(kernel, grid));
-#if PK_NEWEST_SM >= 90
+#if PK_CLUSTERS
   if (grid.cluster > 1) {
     return with_cluster_config(
         grid, stream, [&](auto* config) { return cudaLaunchKernelExC(config, kernel, arguments); });
@@ -83,7 +83,7 @@ int launch(void (*typed_kernel)(Args...), Grid grid, const pk_launch* context,
 template <typename Kernel>
 int resident_clusters(Kernel typed_kernel, const Grid& grid) {
   int clusters = 0;
-#if PK_NEWEST_SM >= 90
+#if PK_CLUSTERS
   const auto* kernel = reinterpret_cast<const void*>(typed_kernel);
   const auto query = [&](auto* config) {
     return cudaOccupancyMaxActiveClusters(&clusters, kernel, config);

@@ -51,7 +51,7 @@ class Warpgroup {
       bool more = visit<false>(dk, dv, flags);
       while (more) more = visit<true>(dk, dv, flags);
 
-      float dq[kSlab / 2];
+      float dq[kSlab / 2] = {};
       PingPong::wait(group);
       start_previous_dq(dq);
       PingPong::pass(group);
@@ -80,7 +80,8 @@ class Warpgroup {
   template <bool kAfterAnother>
   __device__ bool visit(float (&dk)[kSums], float (&dv)[kSums], int& flags) {
     auto &q = s.q[step % kStages], &dout = s.dout[step % kStages];
-    float weights[kScores] = {}, ds[kScores];
+    // With accumulators left uninitialised, ptxas 12.6 runs out of registers and serialises wgmma.
+    float weights[kScores] = {}, ds[kScores] = {};
     if (flags & kMasked) {
       const Visit& visit = s.visits[step % kVisitRing];
       start_from_mask(weights, p, visit.batch, visit.head, visit.plan,
@@ -102,7 +103,7 @@ class Warpgroup {
     if constexpr (!kDvAfterDq) wgmma_async(dv, rounded_weights, mn_major(dout));
     PingPong::wait(group);
     share_ds(rounded_ds);
-    float dq[kSlab / 2];
+    float dq[kSlab / 2] = {};
     if constexpr (kAfterAnother) start_previous_dq(dq);
     if constexpr (kDvAfterDq) wgmma_async(dv, rounded_weights, mn_major(dout));
     wgmma_async(dk, rounded_ds, mn_major(q));

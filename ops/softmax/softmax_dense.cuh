@@ -83,7 +83,7 @@ __global__ __launch_bounds__(kMostLanes) void forward_kernel(const T* x, T* y, u
 // Fetches into L2 as many elements as a block takes, a little ahead of it.
 template <typename T>
 __device__ void prefetch_ahead(const T* data, int64_t rows, int keys) {
-#if __CUDA_ARCH__ >= 900
+#if PK_CLUSTERS && __CUDA_ARCH__ >= 900
   constexpr int kAhead = (1 << 20) / sizeof(T);
   const int count = blockDim.y * keys;
   const int64_t first = int64_t{blockIdx.x} * count + kAhead;

@@ -1,5 +1,6 @@
 """Writes the wheel and the source distribution."""
 
+import os
 import re
 import shutil
 import sys
@@ -8,23 +9,18 @@ import tempfile
 from pathlib import Path
 
 from .extensions import EXTENSIONS, PYTHON_PACKAGES, SOURCE_ROOT
-from .layout import (
-    DIST_INFO,
-    DISTRIBUTION,
-    METADATA,
-    Libraries,
-    copy_file,
-    files_in,
-    stage,
-    write_file_list,
-)
+from .layout import DIST_INFO, DISTRIBUTION, Libraries, copy_file, metadata, stage
+from .process import run
 from .record import Record
+from .tools import provide
 
 _PROJECT_FILES = ("LICENSE", "README.md", "pyproject.toml", "setup_ops.py")
-_PROJECT_FOLDERS = ("benchmarks", "common", "docs", "examples", "requirements", "scripts", "tests")
+_FOLDERS = ("benchmarks", "common", "docs", "examples", "ops", "requirements", "scripts", "tests")
 
 
-def write_wheel(libraries: Libraries, destination: Path) -> Path:
+def write_wheel(
+    libraries: Libraries, destination: Path, build_dir: Path, editable: bool = False
+) -> Path:
     records = [Record.of(library) for library in libraries.values() if library]
     fields = {"Wheel-Version": "1.0", "Generator": "paddle-kernels", "Root-Is-Purelib": "false"}
     if records:
@@ -35,29 +31,30 @@ def write_wheel(libraries: Libraries, destination: Path) -> Path:
         fields["Tag"] = f"{python}-{python}-{sysconfig.get_platform().replace('-', '_')}"
     else:
         fields["Tag"] = "py3-none-any"
-    name = "-".join(filter(None, [DISTRIBUTION, fields.get("Build"), fields["Tag"]]))
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        stage(libraries, folder)
+    search = [provide(name, name, build_dir).parent for name in ("wheel", "packaging")]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, search))}
+    destination.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=destination) as scratch:
+        folder = Path(scratch, "files")
+        stage(libraries, folder, build_dir, editable)
         (folder / DIST_INFO / "WHEEL").write_text("".join(f"{k}: {v}\n" for k, v in fields.items()))
-        write_file_list(folder)
-        return _archive(folder, "zip", destination / f"{name}.whl")
+        command = [sys.executable, "-m", "wheel", "pack", "files"]
+        run(command, "packing the wheel", Path(scratch), environment)
+        (wheel,) = Path(scratch).glob("*.whl")
+        return wheel.replace(destination / wheel.name)
 
 
-def write_sdist(destination: Path) -> Path:
-    folders = {*_PROJECT_FOLDERS, *PYTHON_PACKAGES, *(e.folder for e in EXTENSIONS.values())}
-    files = [SOURCE_ROOT / name for name in _PROJECT_FILES]
-    files += [file for name in folders for file in files_in(SOURCE_ROOT / name)]
+def write_sdist(destination: Path, build_dir: Path) -> Path:
+    destination.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
-        for file in files:
-            copy_file(file, Path(scratch, DISTRIBUTION, file.relative_to(SOURCE_ROOT)))
-        Path(scratch, DISTRIBUTION, "PKG-INFO").write_text(METADATA)
-        return _archive(
-            Path(scratch), "gztar", destination / f"{DISTRIBUTION}.tar.gz", DISTRIBUTION
-        )
-
-
-def _archive(root: Path, kind: str, path: Path, within: str = ".") -> Path:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        return Path(shutil.make_archive(f"{scratch}/archive", kind, root, within)).replace(path)
+        root, left_out = Path(scratch, DISTRIBUTION), shutil.ignore_patterns("__pycache__")
+        for name in {*_FOLDERS, *PYTHON_PACKAGES, *(e.folder for e in EXTENSIONS.values())}:
+            if (SOURCE_ROOT / name).is_dir():
+                shutil.copytree(
+                    SOURCE_ROOT / name, root / name, False, left_out, dirs_exist_ok=True
+                )
+        for name in _PROJECT_FILES:
+            copy_file(SOURCE_ROOT / name, root / name)
+        (root / "PKG-INFO").write_text(metadata(build_dir))
+        archive = shutil.make_archive(str(root), "gztar", scratch, DISTRIBUTION)
+        return Path(shutil.move(archive, destination / Path(archive).name))

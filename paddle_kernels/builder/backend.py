@@ -1,37 +1,51 @@
-"""The hooks that pip calls to install from source (PEP 517)."""
+"""The hooks that pip calls to install from source (PEP 517 and 660)."""
 
 from importlib.util import find_spec
 from pathlib import Path
 
 from .archives import write_sdist, write_wheel
 from .cli import compile_extensions, parse, reporting_errors
-from .layout import DIST_INFO, METADATA
+from .layout import DIST_INFO, metadata
+
+_DEFAULTS = parse(["bdist_wheel"])
+
+
+def get_requires_for_build_editable(config_settings: object = None) -> list[str]:
+    return ["wheel", "tomli; python_version < '3.11'"]
 
 
 def get_requires_for_build_wheel(config_settings: object = None) -> list[str]:
-    if not parse(["bdist_wheel"]).jit and find_spec("paddle") is None:
+    if not _DEFAULTS.jit and find_spec("paddle") is None:
         raise SystemExit(
             "error: paddle-kernels is compiled against your Paddle, and this build sees none. "
             "Install Paddle first, then pass --no-build-isolation to pip. Or set "
             "PADDLE_KERNELS_JIT=1, to compile on first use."
         )
-    return []
+    return get_requires_for_build_editable()
 
 
 def prepare_metadata_for_build_wheel(
     metadata_directory: str, config_settings: object = None
 ) -> str:
     Path(metadata_directory, DIST_INFO).mkdir()
-    Path(metadata_directory, DIST_INFO, "METADATA").write_text(METADATA)
+    Path(metadata_directory, DIST_INFO, "METADATA").write_text(metadata(_DEFAULTS.build_dir))
     return DIST_INFO
 
 
 def build_wheel(
     wheel_directory: str, config_settings: object = None, metadata_directory: str | None = None
 ) -> str:
-    with reporting_errors(), compile_extensions(parse(["bdist_wheel"])) as libraries:
-        return write_wheel(libraries, Path(wheel_directory)).name
+    with reporting_errors(), compile_extensions(_DEFAULTS) as libraries:
+        return write_wheel(libraries, Path(wheel_directory), _DEFAULTS.build_dir).name
+
+
+def build_editable(
+    wheel_directory: str, config_settings: object = None, metadata_directory: str | None = None
+) -> str:
+    """Extensions compile on first use, and so follow the checkout as its Python does."""
+    with reporting_errors(), compile_extensions(parse(["bdist_wheel", "--jit"])) as libraries:
+        return write_wheel(libraries, Path(wheel_directory), _DEFAULTS.build_dir, True).name
 
 
 def build_sdist(sdist_directory: str, config_settings: object = None) -> str:
-    return write_sdist(Path(sdist_directory)).name
+    return write_sdist(Path(sdist_directory), _DEFAULTS.build_dir).name

@@ -1,21 +1,20 @@
-"""Builds extensions in parallel: their kernels first, then each binding in its own process."""
+"""The steps that build an extension: its kernels, its bindings, and the link."""
 
 import json
 import os
+import shutil
 import sys
-import tempfile
-import time
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .cache import compile_kernel, digest, refresh, sources_digest, with_headers
-from .extensions import SOURCE_ROOT, Extension
-from .process import BuildError, run, tell
+from .extensions import SOURCE_ROOT, Extension, checksum, digest, least_architecture
+from .ninja import Step, make
+from .process import BuildError, tell
 from .record import Record, Runtime
 from .toolchain import Toolchain, find_cuda, find_toolchain
+from .tools import CUTLASS, provide
 
 _CHILD = Path(__file__).with_name("paddle_extension.py")
 # What Paddle's extension machinery passes on to the compiler.
@@ -27,7 +26,7 @@ class Target:
     """The Paddle to build for."""
 
     runtime: Runtime
-    location: str
+    location: Path
     toolchain: Toolchain
 
     @property
@@ -37,16 +36,15 @@ class Target:
         return f"Paddle {self.runtime.paddle} ({devices})"
 
     def record(self, extension: Extension) -> Record:
-        cuda = self.toolchain.serving(extension).cuda
-        toolkit, architectures = (cuda.release, [*cuda.architectures]) if cuda else (None, [])
-        return Record(self.runtime, toolkit, architectures, sources_digest(extension))
+        if not (cuda := self.toolchain.cuda):
+            return Record(self.runtime, None, [], extension.digest())
+        architectures = cuda.serving(extension.least_architecture)
+        return Record(self.runtime, cuda.release, architectures, extension.digest(), cuda.left_out)
 
-    def settings(self, extension: Extension) -> list[object]:
-        """All but the sources that decides what an extension compiles to."""
-        toolchain = self.toolchain.serving(extension)
-        commands = [toolchain.command(source) for source in toolchain.kernel_sources(extension)]
+    @property
+    def binding_settings(self) -> list[object]:
         flags = [os.environ.get(name) for name in _COMPILER_SETTINGS]
-        return [self.runtime, self.location, toolchain, commands, flags, _CHILD.read_bytes()]
+        return [self.runtime, self.location, self.toolchain.cxx_version, flags, checksum(_CHILD)]
 
     def warnings(self, extensions: Iterable[Extension]) -> list[str]:
         warnings, cuda = self.toolchain.warnings(extensions), self.toolchain.cuda
@@ -79,7 +77,7 @@ def gpu_architectures() -> list[int]:
 
 
 def find_target() -> Target:
-    location, runtime = import_paddle().__file__, Runtime.current()
+    location, runtime = Path(import_paddle().__file__).resolve(), Runtime.current()
     cuda = find_cuda(gpu_architectures()) if runtime.cuda else None
     return Target(runtime, location, find_toolchain(cuda))
 
@@ -88,66 +86,54 @@ def build(
     extensions: Sequence[Extension],
     target: Target,
     build_dir: Path,
+    lock: int,
     jobs: int,
     progress: Callable[[str], None],
 ) -> dict[Extension, Path]:
     """Returns each extension's shared library, which has its record beside it."""
-    sources_of = target.toolchain.kernel_sources
-    started = time.monotonic()
-    pool = ThreadPoolExecutor(jobs)
-    try:
-        sources = target.toolchain.compilations(extensions).items()
-        objects = {s: pool.submit(compile_kernel, s, tools, build_dir) for s, tools in sources}
-
-        # Queued after every kernel, so waiting for one cannot hold up the pool.
-        def link(extension: Extension) -> tuple[Path, bool]:
-            kernels = [objects[source].result() for source in sources_of(extension)]
-            return _build_binding(extension, kernels, target, build_dir)
-
-        links = {pool.submit(link, extension): extension for extension in extensions}
-        libraries: dict[Extension, Path] = {}
-        work: list[Future[Any]] = [*objects.values(), *links]
-        for finished in as_completed(work):
-            finished.result()
-            if finished in links:
-                extension = links[finished]
-                libraries[extension], rebuilt = finished.result()
-                outcome = (
-                    f"built after {time.monotonic() - started:.0f} s" if rebuilt else "up to date"
-                )
-                progress(f"[{len(libraries)}/{len(links)}] {extension.name}: {outcome}")
-        return libraries
-    finally:
-        pool.shutdown(cancel_futures=True)
+    records = {extension: target.record(extension) for extension in extensions}
+    links = {e: link_step(e, target, build_dir) for e in extensions}
+    sources = {file for extension in extensions for file in extension.files()}
+    make(list(links.values()), sources, build_dir, lock, jobs, progress)
+    libraries = {extension: build_dir / step.product for extension, step in links.items()}
+    for extension, library in libraries.items():
+        records[extension].write(library)
+    return libraries
 
 
-def _build_binding(
-    extension: Extension, kernels: list[Path], target: Target, build_dir: Path
-) -> tuple[Path, bool]:
-    cuda = target.toolchain.serving(extension).cuda
-    request = {
-        "sources": list(map(str, extension.binding_sources())),
-        "objects": list(map(str, kernels)),
-        "include_dirs": [str(SOURCE_ROOT)],
-        "defines": [],
-        "cuda": cuda is not None,
-    }
-    # Our kernels are already compiled, and Paddle 3 fails on forms of the list that we accept.
-    environment = {k: v for k, v in os.environ.items() if k != "PADDLE_CUDA_ARCH_LIST"}
-    environment["MAX_JOBS"] = "1"
+def kernel_steps(extension: Extension, toolchain: Toolchain, build_dir: Path) -> list[Step]:
+    steps, launcher = [], ["ccache"] if shutil.which("ccache") else []
+    for source, command in toolchain.commands(extension).items():
+        product = f"objects/{source.stem}-{digest(command, toolchain.version(source), CUTLASS)}.o"
+        if source.suffix == ".cu" and least_architecture(source) >= 80:
+            command += [f"-I{provide(CUTLASS, 'cutlass_library/source/include', build_dir)}"]
+        command = [*launcher, *command, "-MMD", "-MF", f"{product}.d", "-o", product]
+        seconds = 10 * sum("code=sm_" in word for word in command) or 5
+        steps.append(
+            Step(product, command, f"compiling {source.relative_to(SOURCE_ROOT)}", seconds)
+        )
+    return steps
+
+
+def link_step(extension: Extension, target: Target, build_dir: Path) -> Step:
+    cuda = target.toolchain.cuda
+    shared: dict[str, Any] = {"include_dirs": [SOURCE_ROOT], "library_dirs": [], "cuda": None}
     if cuda:
-        environment["CUDA_HOME"] = str(cuda.home)
-        request["defines"] = ["-DPADDLE_WITH_CUDA", *cuda.defines]
-        request["include_dirs"] = list(map(str, [SOURCE_ROOT, *cuda.include_dirs]))
-    settings = digest([request, target.settings(extension)])
-    library = build_dir / "extensions" / f"{extension.name}-{settings}.so"
+        shared["include_dirs"] += cuda.include_dirs
+        shared |= {"library_dirs": cuda.library_dirs, "cuda": cuda.home}
 
-    def make() -> None:
-        # A fresh folder each time: Paddle 3 links old objects even after a compile has failed.
-        with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
-            command = [sys.executable, str(_CHILD), json.dumps(request), str(library)]
-            run(command, f"building {extension.name}", Path(scratch), environment)
+    def step(name: str, description: str, seconds: int, inputs: list[Step], **request: Any) -> Step:
+        request |= shared | {"objects": [other.product for other in inputs]}
+        product = "objects/" + name.replace(".", f"-{digest(request, target.binding_settings)}.")
+        command = [sys.executable, str(_CHILD), json.dumps(request, default=str), product]
+        return Step(product, command, description, seconds, inputs)
 
-    rebuilt = refresh(library, [*with_headers(extension.binding_sources()), *kernels], make)
-    target.record(extension).write(library)
-    return library, rebuilt
+    inputs = kernel_steps(extension, target.toolchain, build_dir)
+    for source in extension.binding_sources():
+        description = f"compiling {source.relative_to(SOURCE_ROOT)}"
+        inputs.append(step(f"{source.stem}.o", description, 25, [], source=source, defines=[]))
+    # The bindings learn the architecture from this source, so that they serve every build.
+    source = SOURCE_ROOT / "common/binding/architecture.cc"
+    defines = [f"-DPK_NEWEST_SM={cuda.serving(extension.least_architecture)[-1] if cuda else 0}"]
+    name = extension.name
+    return step(f"{name}.so", f"linking {name}", 3, inputs, source=source, defines=defines)

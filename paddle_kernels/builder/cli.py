@@ -74,6 +74,7 @@ def parse(words: Sequence[str] | None = None) -> argparse.Namespace:
         parser.error(f"PADDLE_KERNELS_ONLY: {min(unknown)} is not among {', '.join(EXTENSIONS)}")
     if arguments.cpu_only and arguments.command != "library":
         parser.error("--cpu-only is for the library; the extensions follow the installed Paddle")
+    arguments.build_dir = arguments.build_dir.resolve()
     return arguments
 
 
@@ -92,22 +93,22 @@ def compile_extensions(arguments: argparse.Namespace) -> Iterator[Libraries]:
     if arguments.jit:
         yield dict.fromkeys(extensions)
         return
-    target, build_dir = find_target(), arguments.build_dir.resolve()
+    target, build_dir = find_target(), arguments.build_dir
     print(f"Building for {target.description}, {arguments.jobs} at a time", flush=True)
     target.warn(extensions)
-    with locked(build_dir):
-        yield build(extensions, target, build_dir, arguments.jobs, partial(print, flush=True))
+    with locked(build_dir) as lock:
+        yield build(extensions, target, build_dir, lock, arguments.jobs, partial(print, flush=True))
 
 
 def _install(arguments: argparse.Namespace) -> None:
     site = (arguments.target or Path(sysconfig.get_path("platlib"))).resolve()
-    if site == arguments.build_dir.resolve():
+    if site == arguments.build_dir:
         raise BuildError("--target and --build-dir must be different folders")
     if also := [name for name in outdated(site) if name not in arguments.only]:
-        print(f"Also replacing {', '.join(also)}, built from other sources")
+        print(f"Also replacing {', '.join(also)}, damaged or built from other sources")
         arguments.only += also
     with compile_extensions(arguments) as libraries:
-        install(libraries, site, on_path=arguments.target is None)
+        install(libraries, site, arguments.build_dir, on_path=arguments.target is None)
     state = "each extension compiles on first use" if arguments.jit else "every module imports"
     print(f"Installed in {site}; {state}")
 
@@ -116,7 +117,7 @@ def _library(arguments: argparse.Namespace) -> None:
     toolchain = find_toolchain(None if arguments.cpu_only else find_cuda([]))
     for warning in toolchain.warnings(EXTENSIONS.values()):
         tell(f"warning: {warning}")
-    built = build_library(toolchain, arguments.build_dir.resolve(), arguments.jobs)
+    built = build_library(toolchain, arguments.build_dir, arguments.jobs)
     library, header = (arguments.dist_dir / n for n in ("libpaddle_kernels.so", "paddle_kernels.h"))
     copy_file(built, library)
     header.write_text(standalone_header(), "utf-8")
@@ -131,8 +132,10 @@ def main(words: Sequence[str] | None = None) -> None:
         elif arguments.command == "library":
             _library(arguments)
         elif arguments.command == "sdist":
-            print(f"Wrote {write_sdist(arguments.dist_dir)}")
+            print(f"Wrote {write_sdist(arguments.dist_dir, arguments.build_dir)}")
         else:
             with compile_extensions(arguments) as libraries:
                 if arguments.command == "bdist_wheel":
-                    print(f"Wrote {write_wheel(libraries, arguments.dist_dir)}")
+                    print(
+                        f"Wrote {write_wheel(libraries, arguments.dist_dir, arguments.build_dir)}"
+                    )

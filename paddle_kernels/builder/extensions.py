@@ -1,5 +1,7 @@
-"""The one declaration of each extension."""
+"""The one declaration of each extension, and what each source needs of a GPU."""
 
+import hashlib
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,24 +12,35 @@ SOURCE_ROOT = PACKAGE_ROOT / SHIPPED_SOURCES if IS_INSTALLED else PACKAGE_ROOT
 LEAST_ARCHITECTURE = 70
 FLOATS = ("float32", "float16", "bfloat16")
 PYTHON_PACKAGES = ("paddle_kernels", "mamba_ssm_paddle")
+# Every CUDA source in these folders needs sm_80. One that needs sm_80 may include CUTLASS.
+TENSOR_CORE_FOLDERS = ("ops/attention",)
+
+
+def least_architecture(source: Path) -> int:
+    """A name such as *_sm89.cu gives it, or else the folder."""
+    if named := re.search(r"_sm(\d+)a?$", source.stem):
+        return int(named[1])
+    return 80 if any(map(source.parent.match, TENSOR_CORE_FOLDERS)) else LEAST_ARCHITECTURE
 
 
 @dataclass(frozen=True)
 class Extension:
-    """Paths are relative to the source root."""
+    """Folders are relative to the source root."""
 
     name: str
-    folder: str  # Holds module.py, which is installed as the package's __init__.py.
+    folder: str  # Holds the bindings.
     kernels: str = ""  # The folder of its kernels, if that is another.
     gpu_dtypes: tuple[str, ...] = FLOATS  # The CPU has all three.
-    least_architecture: int = LEAST_ARCHITECTURE
 
     @property
     def module(self) -> Path:
+        """If this exists, the extension is a top-level package, and this its __init__.py."""
         return SOURCE_ROOT / self.folder / "module.py"
 
-    def all_sources(self) -> list[Path]:
-        return [self.module, *self.binding_sources(), *self.kernel_sources(cuda=True)]
+    @property
+    def place(self) -> Path:
+        """Its folder within site-packages."""
+        return Path(self.name) if self.module.exists() else Path("paddle_kernels/_ext", self.name)
 
     @property
     def header(self) -> Path:
@@ -35,16 +48,38 @@ class Extension:
         headers = (SOURCE_ROOT / (self.kernels or self.folder)).glob("*.h")
         return next(path for path in sorted(headers) if "PK_EXPORT" in path.read_text("utf-8"))
 
-    def kernel_sources(self, cuda: bool) -> list[Path]:
+    @property
+    def least_architecture(self) -> int:
+        sources = (s for s in self.kernel_sources() if s.suffix == ".cu")
+        return min(map(least_architecture, sources), default=LEAST_ARCHITECTURE)
+
+    def kernel_sources(self) -> list[Path]:
         """These include no framework, and so are shared between builds."""
         folder = SOURCE_ROOT / (self.kernels or self.folder)
-        found = [*sorted(folder.glob("*.cu") if cuda else []), *sorted(folder.glob("*.cc"))]
+        found = [*sorted(folder.glob("*.cu")), *sorted(folder.glob("*.cc"))]
         kernels = [path for path in found if not path.name.endswith("binding.cc")]
         return [*kernels, SOURCE_ROOT / "common/cpu/cpu.cc"]
 
     def binding_sources(self) -> list[Path]:
         """These are compiled by Paddle's extension machinery."""
         return sorted((SOURCE_ROOT / self.folder).glob("*binding.cc"))
+
+    def files(self) -> list[Path]:
+        """All that it may be built from."""
+        folders = (SOURCE_ROOT / name for name in {"common", self.folder, self.kernels} if name)
+        paths = (path for folder in folders for path in folder.rglob("*"))
+        return sorted(path for path in paths if path.suffix in (".h", ".cuh", ".cc", ".cu", ".py"))
+
+    def digest(self) -> str:
+        return digest(*map(checksum, self.files()))
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def checksum(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()
 
 
 # The slowest to compile come first, so that no core idles at the end.
@@ -55,13 +90,7 @@ EXTENSIONS = {
         Extension("selective_scan_cuda_pd", "selective_scan"),
         Extension("fused_ln", "fused_ln"),
         Extension("fast_ln", "fast_ln", kernels="fused_ln"),
-        Extension(
-            "paddle_bwd_ops",
-            "paddle_bwd_ops",
-            kernels="ops/attention",
-            gpu_dtypes=("float16", "bfloat16"),
-            least_architecture=80,
-        ),
+        Extension("paddle_bwd_ops", "paddle_bwd_ops", "ops/attention", ("float16", "bfloat16")),
         Extension("fused_softmax", "ops/softmax"),
         Extension("fused_rope", "ops/rope"),
     )

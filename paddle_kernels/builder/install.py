@@ -1,79 +1,80 @@
 """Installs built extensions and the Python packages: all of them, or none."""
 
+import csv
 import os
 import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from .cache import sources_digest
-from .extensions import EXTENSIONS, PYTHON_PACKAGES, SOURCE_ROOT
-from .layout import DIST_INFO, Libraries, read_file_list, stage, write_file_list
-from .process import BuildError, locked, run
-from .record import LIBRARY, Record
+from .extensions import EXTENSIONS, PYTHON_PACKAGES, SOURCE_ROOT, Extension
+from .layout import DIST_INFO, MARKER, Libraries, stage
+from .process import LOCK_FILE, BuildError, locked, run
+from .record import LIBRARY, Record, damage
 
 _IMPORT_FROM = """
 import importlib, pathlib, sys
 for name in sys.argv[2:]:
-    found = pathlib.Path(importlib.import_module(name).__file__).resolve()
-    if found.parents[1] != pathlib.Path(sys.argv[1]).resolve():
-        sys.exit(f"{name} is shadowed by {found}; remove that copy")
+    if name.isidentifier():
+        found = pathlib.Path(importlib.import_module(name).__file__).resolve()
+        if found.parents[1] != pathlib.Path(sys.argv[1]).resolve():
+            sys.exit(f"{name} is shadowed by {found}; remove that copy")
+    else:
+        importlib.import_module("paddle_kernels").load(pathlib.Path(name).name)
 """
 
 
+def _owned(site: Path) -> set[str]:
+    """What an earlier install of ours put there. Its list of files may be damaged."""
+    infos = [folder.name for folder in site.glob("paddle_kernels-*.dist-info")]
+    lists = [file.read_text("utf-8") for info in infos for file in (site / info).glob("RECORD")]
+    listed = {line.split(",")[0].split("/")[0] for text in lists for line in text.splitlines()}
+    marked = {name for name in (*EXTENSIONS, *PYTHON_PACKAGES) if (site / name / MARKER).exists()}
+    present = {path.name for path in site.glob("*")} - {LOCK_FILE}
+    return {*infos, *listed, *marked} & present if infos else set()
+
+
+def _installed(site: Path) -> dict[Extension, Path | None]:
+    owned = _owned(site)
+    ours = (e for e in EXTENSIONS.values() if e.place.parts[0] in owned)
+    libraries = {e: site / e.place / LIBRARY for e in ours if (site / e.place).exists()}
+    return {e: library if library.exists() else None for e, library in libraries.items()}
+
+
 def outdated(site: Path) -> list[str]:
-    """Our extensions there that do not match these sources, and so this Python package."""
-
-    def is_current(name: str) -> bool:
-        library, extension = site / name / LIBRARY, EXTENSIONS[name]
-        if not library.exists():
-            return library.with_name("__init__.py").read_bytes() == extension.module.read_bytes()
-        has_record = Record.path(library).exists()
-        return has_record and Record.of(library).sources == sources_digest(extension)
-
+    """Our libraries there that are damaged, or do not match these sources."""
     with locked(site):
-        owned = {row.parts[0] for info in _dist_infos(site) for row in read_file_list(info)}
-        present = [name for name in EXTENSIONS if (site / name / "__init__.py").exists()]
-        return [name for name in present if name in owned and not is_current(name)]
+        return [
+            extension.name
+            for extension, library in _installed(site).items()
+            if library and (damage(library) or Record.of(library).sources != extension.digest())
+        ]
 
 
-def _dist_infos(site: Path) -> list[Path]:
-    return list(site.glob("paddle_kernels-*.dist-info"))
-
-
-def install(libraries: Libraries, site: Path, on_path: bool) -> None:
-    """`on_path` says that Python finds `site` without being told."""
-    modules = [*(extension.name for extension in libraries), *PYTHON_PACKAGES]
-    ready = [*(e.name for e, library in libraries.items() if library), *PYTHON_PACKAGES]
+def install(libraries: Libraries, site: Path, build_dir: Path, on_path: bool) -> None:
+    """Other extensions stay. `on_path` says that Python finds `site` without being told."""
+    ready = [*PYTHON_PACKAGES, *(str(e.place) for e, library in libraries.items() if library)]
     with locked(site), tempfile.TemporaryDirectory(dir=site, prefix=".paddle_kernels-") as scratch:
-        earlier = _dist_infos(site)
-        owned = [row for folder in earlier for row in read_file_list(folder)]
-        for module in modules:
-            if (site / module).exists() and not any(row.parts[0] == module for row in owned):
-                raise BuildError(
-                    f"{site / module} belongs to another package; uninstall that, then run again"
-                )
-        new, old = Path(scratch, "new"), Path(scratch, "old")
-        stage(libraries, new)
-        kept = [row for row in owned if row.parts[0] not in {*modules, *(f.name for f in earlier)}]
-        write_file_list(new, kept)
+        new, old, owned = Path(scratch, "new"), Path(scratch, "old"), _owned(site)
+        stage({**_installed(site), **libraries}, new, build_dir)
+        names = {path.name for path in new.iterdir()}
+        if foreign := [site / name for name in names - owned if (site / name).exists()]:
+            raise BuildError(
+                f"{foreign[0]} belongs to another package; uninstall that, then run again"
+            )
+        with (new / DIST_INFO / "RECORD").open("w", newline="", encoding="utf-8") as listing:
+            files = [path.relative_to(new) for path in new.rglob("*") if path.is_file()]
+            csv.writer(listing).writerows((file, "", "") for file in (*files, LOCK_FILE))
         _check_imports(ready, new, on_path=False)
 
         old.mkdir()
         with ExitStack() as undo:
-
-            def move(source: Path, destination: Path) -> None:
-                source.rename(destination)
-                undo.callback(destination.rename, source)
-
-            for folder in [*earlier, *(site / module for module in modules)]:
-                if folder.exists():
-                    move(folder, old / folder.name)
-                # The record is replaced first, so that a killed install still owns its folders.
-                if not (site / DIST_INFO).exists():
-                    move(new / DIST_INFO, site / DIST_INFO)
-            for module in modules:
-                move(new / module, site / module)
+            # The list of files goes first, so that a killed install still owns its folders.
+            for name in sorted(names | owned, key=lambda name: name != DIST_INFO):
+                for source, destination in ((site / name, old / name), (new / name, site / name)):
+                    if source.exists():
+                        source.rename(destination)
+                        undo.callback(destination.rename, source)
             _check_imports(ready, site, on_path)
             undo.pop_all()
 

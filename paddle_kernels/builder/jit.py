@@ -5,11 +5,10 @@ import tempfile
 from pathlib import Path
 
 from .build import Target, build, find_target
-from .cache import digest
-from .extensions import Extension
-from .layout import copy_file
+from .extensions import Extension, digest
+from .layout import copy_library
 from .process import locked, tell
-from .record import LIBRARY, Record
+from .record import LIBRARY, Record, damage
 from .toolchain import default_jobs
 
 
@@ -19,29 +18,27 @@ def cache_dir() -> Path:
 
 
 def cached_path(extension: Extension, target: Target) -> Path:
-    key = digest([target.record(extension), target.settings(extension)])
+    tools = target.toolchain
+    key = digest(
+        target.record(extension), target.binding_settings, tools, tools.commands(extension)
+    )
     return cache_dir() / f"{extension.name}-{key}" / LIBRARY
 
 
 def compiled_library(extension: Extension) -> Path:
     target = find_target()
-    library = cached_path(extension, target)
-    if library.exists():
+    library, build_dir = cached_path(extension, target), cache_dir() / "build"
+    if not damage(library):
         return library
     tell(f"paddle_kernels: compiling {extension.name} for {target.description}, once")
     target.warn([extension])
-    build_dir = cache_dir() / "build"
-    with locked(build_dir):
-        if not library.exists():
-            (built,) = build([extension], target, build_dir, default_jobs(), _ignore).values()
-            # The folder appears whole or not at all, so readers need no lock.
-            with tempfile.TemporaryDirectory(dir=build_dir) as scratch:
-                staged = Path(scratch, "staged", LIBRARY)
-                copy_file(built, staged)
-                copy_file(Record.path(built), Record.path(staged))
-                staged.parent.rename(library.parent)
+    with locked(build_dir) as lock:
+        if damage(library):
+            (built,) = build([extension], target, build_dir, lock, default_jobs(), tell).values()
+            # Each file appears whole or not at all, so readers need no lock.
+            library.parent.mkdir(exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
+                copy_library(built, Path(scratch))
+                for file in (library, Record.path(library)):
+                    Path(scratch, file.name).replace(file)
     return library
-
-
-def _ignore(progress: str) -> None:
-    pass

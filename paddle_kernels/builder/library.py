@@ -1,24 +1,25 @@
 """All kernels as one library with one header, for use without Paddle."""
 
 import re
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from .cache import compile_kernel, digest, refresh
-from .extensions import EXTENSIONS, SOURCE_ROOT
-from .process import locked, run
+from .build import kernel_steps
+from .extensions import EXTENSIONS, SOURCE_ROOT, digest
+from .ninja import Step, make
+from .process import locked, tell
 from .toolchain import Toolchain
 
 
 def build_library(toolchain: Toolchain, build_dir: Path, jobs: int) -> Path:
-    sources = toolchain.compilations(EXTENSIONS.values())
-    with locked(build_dir), ThreadPoolExecutor(jobs) as pool:
-        objects = list(pool.map(lambda s: compile_kernel(s, sources[s], build_dir), sources))
-        library = build_dir / f"kernels-{digest(objects)}.so"
-        linker = toolchain.cuda.command() if toolchain.cuda else [*toolchain.cxx, "-pthread"]
-        command: list[str | Path] = [*linker, "-shared", *objects, "-o", library]
-        refresh(library, objects, lambda: run(command, "linking the kernels"))
-    return library
+    extensions = EXTENSIONS.values()
+    steps = {s.product: s for e in extensions for s in kernel_steps(e, toolchain, build_dir)}
+    linker = toolchain.nvcc([]) if toolchain.cuda else [*toolchain.cxx, "-pthread"]
+    product = f"objects/kernels-{digest(linker, *steps)}.so"
+    command = [*linker, "-shared", *steps, "-o", product]
+    link = Step(product, command, "linking the kernels", 1, [*steps.values()], has_depfile=False)
+    with locked(build_dir) as lock:
+        make([link], {file for e in extensions for file in e.files()}, build_dir, lock, jobs, tell)
+    return build_dir / product
 
 
 def standalone_header() -> str:

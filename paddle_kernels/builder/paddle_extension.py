@@ -1,28 +1,37 @@
-"""Compiles one binding with Paddle's extension machinery, and links it with its kernels.
+"""Compiles one source with Paddle's extension machinery, into an object or a whole library.
 
-Run as a script in an empty folder, once for each extension: that machinery keeps global state.
+Run as a script in the build folder, once for each product: that machinery keeps global state.
 """
 
 import json
+import os
+import shutil
 import sys
+import tempfile
 from pathlib import Path
-
-import setuptools
-from paddle.utils.cpp_extension import BuildExtension, CppExtension, CUDAExtension
+from typing import Any
 
 
-class LibraryOnly(BuildExtension):
-    def run(self) -> None:
-        # Paddle 3 would go on to load the library and write a Python stub; we have our own.
-        setuptools.command.build_ext.build_ext.run(self)
+def build(request: dict[str, Any], product: Path, flags: list[str]) -> None:
+    # Our kernels are already compiled, and Paddle 3 fails on forms of the list that we accept.
+    os.environ.pop("PADDLE_CUDA_ARCH_LIST", None)
+    os.environ["MAX_JOBS"] = "1"
+    if request["cuda"]:
+        os.environ["CUDA_HOME"] = request["cuda"]  # Paddle reads it on import.
+        flags.append("-DPADDLE_WITH_CUDA")
+    import setuptools
+    from paddle.utils.cpp_extension import BuildExtension, CppExtension, CUDAExtension
 
+    class LibraryOnly(BuildExtension):
+        def run(self) -> None:
+            # Paddle 3 would go on to load the library and write a Python stub; we have our own.
+            setuptools.command.build_ext.build_ext.run(self)
 
-def main() -> None:
-    request, library = json.loads(sys.argv[1]), Path(sys.argv[2])
-    flags = ["-std=c++17", "-O2", "-g0", "-fvisibility=hidden", *request["defines"]]
     extension = (CUDAExtension if request["cuda"] else CppExtension)(
-        sources=request["sources"],
+        sources=[request["source"]],
         include_dirs=request["include_dirs"],
+        library_dirs=request["library_dirs"],
+        runtime_library_dirs=list(request["library_dirs"]),
         extra_objects=request["objects"],
         extra_compile_args={"cxx": flags, "nvcc": []},
         # fast_ln and fused_ln export the same entry points; each must call its own.
@@ -35,7 +44,17 @@ def main() -> None:
         cmdclass={"build_ext": LibraryOnly},
         script_args=["--quiet", "build_ext", "--build-lib", "lib", "--build-temp", "objects"],
     )
-    Path("lib/_native.so").replace(library)
+    shutil.move(next(Path().rglob(f"*{product.suffix}")), product)
+
+
+def main() -> None:
+    request, name = json.loads(sys.argv[1]), sys.argv[2]
+    request["objects"], product = [*map(os.path.abspath, request["objects"])], Path(name).resolve()
+    flags = ["-std=c++17", "-O2", "-g0", "-fvisibility=hidden", *request["defines"]]
+    # A fresh folder each time: Paddle 3 links old objects even after a compile has failed.
+    with tempfile.TemporaryDirectory(dir=product.parent) as scratch:
+        os.chdir(scratch)
+        build(request, product, [*flags, "-MMD", "-MF", f"{product}.d", "-MT", name])
 
 
 if __name__ == "__main__":

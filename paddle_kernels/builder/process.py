@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+LOCK_FILE = ".paddle_kernels.lock"
+
 
 class BuildError(Exception):
     """Its message is all that the user needs; no traceback is shown."""
@@ -37,12 +39,9 @@ def run(
 
 
 @contextmanager
-def locked(directory: Path) -> Iterator[None]:
-    """Creates and locks a directory. The lock ends with the process, however that ends."""
+def locked(directory: Path) -> Iterator[int]:
+    """Creates and locks a directory, until all processes that hold the descriptor let go or end."""
     directory.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(directory, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
+    with (directory / LOCK_FILE).open("a") as file:  # NFS locks only a file open for writing.
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield file.fileno()

@@ -2,8 +2,10 @@
 
 import json
 import sys
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+
+from .extensions import checksum
 
 LIBRARY = "_native.so"
 
@@ -37,6 +39,8 @@ class Record:
     toolkit: str | None
     architectures: list[int]
     sources: str  # Their digest.
+    left_out: list[str] = field(default_factory=list)  # What the toolkit lacks.
+    checksum: str = ""  # Of the library.
 
     @staticmethod
     def path(library: Path) -> Path:
@@ -48,9 +52,22 @@ class Record:
         return cls(**fields | {"runtime": Runtime(**fields["runtime"])})
 
     def write(self, library: Path) -> None:
-        self.path(library).write_text(json.dumps(asdict(self), indent=1) + "\n")
+        fields = asdict(self) | {"checksum": checksum(library)}
+        self.path(library).write_text(json.dumps(fields, indent=1) + "\n")
 
     def mismatch(self) -> str | None:
         """Why the library must not be loaded into this process."""
         current = Runtime.current()
         return None if self.runtime == current else f"built for {self.runtime}, not for {current}"
+
+
+def damage(library: Path) -> str | None:
+    """What is wrong with a library or its record. Loading a truncated one kills the process."""
+    try:
+        expected = Record.of(library).checksum
+    except (OSError, ValueError, TypeError, KeyError):
+        return f"{Record.path(library)} is missing or unreadable"
+    if not library.exists():
+        return f"{library} is missing"
+    is_intact = expected in ("", checksum(library))  # The first release recorded none.
+    return None if is_intact else f"{library} has changed since it was built"

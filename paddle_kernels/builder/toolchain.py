@@ -5,14 +5,28 @@ import re
 import shlex
 import shutil
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from .extensions import LEAST_ARCHITECTURE, SOURCE_ROOT, Extension
+from .extensions import LEAST_ARCHITECTURE, SOURCE_ROOT, Extension, least_architecture
 from .process import BuildError, run
 
 DEFAULT_ARCHITECTURES = (75, 80, 90)
 _BYTES_PER_JOB = 2 << 30
+# Each is the macro PK_NAME in the kernels, and has the first toolkit that can compile it.
+_FEATURES = {
+    "WGMMA": ((12, 0), "the attention kernel for Hopper"),
+    "CLUSTERS": ((12, 1), "the use of clusters in wide norms and of bulk prefetch in the softmax"),
+}
+_NVCC_FLAGS = (
+    *("-std=c++17", "-O3", "--extended-lambda", "--expt-relaxed-constexpr"),
+    "-Xcompiler=-fPIC,-fvisibility=hidden",
+)
+_CPU_FLAGS = (
+    *("-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-pthread", "-fopenmp-simd"),
+    # Lets loops with comparisons and square roots vectorise; values are not affected.
+    *("-fno-trapping-math", "-fno-math-errno"),
+)
 
 
 @dataclass(frozen=True)
@@ -21,48 +35,31 @@ class Cuda:
     version: str
     architectures: tuple[int, ...]  # Ascending; 90 is sm_90.
     warnings: tuple[str, ...] = field(default=(), repr=False)
+    include_dirs: tuple[str, ...] = ()
+    library_dirs: tuple[str, ...] = ()
 
     @property
     def release(self) -> str:
         return re.findall(r"release ([\d.]+)", self.version)[0]
 
-    @property
-    def nvcc(self) -> str:
-        return str(self.home / "bin" / "nvcc")
+    def has(self, feature: str) -> bool:
+        release = tuple(map(int, self.release.split(".")))
+        return release >= _FEATURES[feature][0] and self._could_use(feature)
+
+    def _could_use(self, feature: str) -> bool:
+        return 90 in self.architectures if feature == "WGMMA" else self.architectures[-1] >= 90
 
     @property
-    def include_dirs(self) -> list[Path]:
-        # CUDA 13 keeps Thrust, which Paddle's headers include, where only nvcc looks.
-        return [self.home / "include", self.home / "include" / "cccl"]
-
-    @property
-    def defines(self) -> list[str]:
-        return [f"-DPK_NEWEST_SM={self.architectures[-1]}"]
-
-    @property
-    def has_wgmma(self) -> bool:
-        """Whether the sources named *_sm90a.cu are built, which takes CUDA 12."""
-        return 90 in self.architectures and "release 11." not in self.version
-
-    def command(self, sm90a: bool = False) -> list[str]:
-        newest = self.architectures[-1]
-        codes = [f"compute_{sm},code=sm_{sm}" for sm in self.architectures]
-        codes.append(f"compute_{newest},code=compute_{newest}")  # PTX, for newer GPUs.
+    def left_out(self) -> list[str]:
         return [
-            self.nvcc,
-            *("-std=c++17", "-O3", "--extended-lambda", "--expt-relaxed-constexpr"),
-            "-Xcompiler=-fPIC,-fvisibility=hidden",
-            *(
-                f"-gencode=arch={code}"
-                for code in (["compute_90a,code=sm_90a"] if sm90a else codes)
-            ),
-            f"-DPK_WGMMA={self.has_wgmma:d}",
-            *self.defines,
+            f"{what}, which needs nvcc {major}.{minor}"
+            for feature, ((major, minor), what) in _FEATURES.items()
+            if self._could_use(feature) and not self.has(feature)
         ]
 
-
-def _is_sm90a(source: Path) -> bool:
-    return source.name.endswith("_sm90a.cu")
+    def serving(self, least: int) -> list[int]:
+        """The architectures for a source that needs `least`; never none, since it must link."""
+        return [sm for sm in self.architectures if sm >= least] or [least]
 
 
 @dataclass(frozen=True)
@@ -71,46 +68,45 @@ class Toolchain:
     cxx_version: str
     cuda: Cuda | None
 
-    def kernel_sources(self, extension: Extension) -> list[Path]:
-        sources = extension.kernel_sources(self.cuda is not None)
-        return [s for s in sources if not _is_sm90a(s) or (self.cuda and self.cuda.has_wgmma)]
-
-    def serving(self, extension: Extension) -> "Toolchain":
-        """Without the architectures that the extension cannot serve, but never with none."""
-        if not self.cuda:
-            return self
-        least = extension.least_architecture
-        served = tuple(sm for sm in self.cuda.architectures if sm >= least) or (least,)
-        return replace(self, cuda=replace(self.cuda, architectures=served))
-
-    def compilations(self, extensions: Iterable[Extension]) -> dict[Path, "Toolchain"]:
-        """Each kernel source once, with what compiles it."""
-        return {s: self.serving(e) for e in extensions for s in self.kernel_sources(e)}
-
     def warnings(self, extensions: Iterable[Extension]) -> list[str]:
         if not self.cuda:
             return []
-        return [*self.cuda.warnings] + [
+        left_out = (f"nvcc {self.cuda.release} leaves out {what}" for what in self.cuda.left_out)
+        return [*self.cuda.warnings, *left_out] + [
             f"sm_{sm} is dropped for {e.name}, whose kernels need sm_{e.least_architecture}"
             for e in extensions
             for sm in self.cuda.architectures
             if sm < e.least_architecture
         ]
 
-    def command(self, source: Path) -> list[str]:
-        """Compiles a kernel source, given `-c SOURCE -o OBJECT` after it."""
-        if self.cuda and source.suffix == ".cu":
-            return [*self.cuda.command(_is_sm90a(source)), f"-I{SOURCE_ROOT}"]
-        return [
-            *self.cxx,
-            *("-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-pthread", "-fopenmp-simd"),
-            # Lets loops with comparisons and square roots vectorise; values are not affected.
-            *("-fno-trapping-math", "-fno-math-errno"),
-            f"-I{SOURCE_ROOT}",
-        ]
+    def commands(self, extension: Extension) -> dict[Path, list[str]]:
+        """What compiles each kernel source that this toolchain serves, but for the output."""
+        commands = {}
+        for source in extension.kernel_sources():
+            if source.suffix == ".cc":
+                commands[source] = [*self.cxx, *_CPU_FLAGS]
+            elif self.cuda and not source.stem.endswith("_sm90a"):
+                commands[source] = self.nvcc(self.cuda.serving(least_architecture(source)))
+            elif self.cuda and self.cuda.has("WGMMA"):
+                commands[source] = self.nvcc([90], "a")
+        return {s: [*words, f"-I{SOURCE_ROOT}", "-c", str(s)] for s, words in commands.items()}
+
+    def nvcc(self, architectures: Sequence[int], variant: str = "") -> list[str]:
+        assert self.cuda
+        command = [str(self.cuda.home / "bin" / "nvcc"), *_NVCC_FLAGS]
+        command += ["-ccbin", _host_compiler(self.cxx)]
+        for sm in architectures:
+            command += [f"-gencode=arch=compute_{sm}{variant},code=sm_{sm}{variant}"]
+        for sm in architectures[-1:]:
+            command += [f"-DPK_NEWEST_SM={sm}"]
+            if not variant:  # PTX, for newer GPUs.
+                command += [f"-gencode=arch=compute_{sm},code=compute_{sm}"]
+        return command + [f"-DPK_{feature}={self.cuda.has(feature):d}" for feature in _FEATURES]
 
     def version(self, source: Path) -> str:
-        return self.cuda.version if self.cuda and source.suffix == ".cu" else self.cxx_version
+        return self.cxx_version + (
+            self.cuda.version if self.cuda and source.suffix == ".cu" else ""
+        )
 
 
 def find_toolchain(cuda: Cuda | None) -> Toolchain:
@@ -133,13 +129,32 @@ def find_cuda(present: Iterable[int]) -> Cuda:
             f"the GPU kernels need nvcc, which was not found {searched}. Install the CUDA toolkit "
             "and set CUDA_HOME to it, or install the CPU-only paddlepaddle."
         )
-    # The nvcc on PATH may be a wrapper script, so ask it where it really lives.
-    plan = run([nvcc, "--dryrun", "-E", "-x", "cu", os.devnull], "asking nvcc for its location")
-    binaries = re.findall(r"^#\$ _HERE_=(.*)$", plan, re.MULTILINE)[0]
-    version = run([nvcc, "--version"], "asking nvcc's version")
+    # That may be a wrapper script, and conda keeps headers elsewhere, so ask nvcc where they are.
+    host = ["-ccbin", _host_compiler(find_toolchain(None).cxx)]
+    plan = run(
+        [nvcc, *host, "--dryrun", "-E", "-x", "cu", os.devnull], "asking nvcc for its folders"
+    )
+    settings = dict(re.findall(r"^#\$ (\w+)=(.*)$", plan, re.MULTILINE))
+
+    def folders(*names: str) -> tuple[str, ...]:
+        words = shlex.split(" ".join(settings.get(name, "") for name in names))
+        paths = (Path(re.sub("^-(I|L|isystem)", "", word)) for word in words)
+        return tuple(str(p.resolve()) for p in paths if p.is_absolute() and p.name != "stubs")
+
     listing = run([nvcc, "--list-gpu-arch"], "asking nvcc for its architectures")
     known = [int(sm) for sm in re.findall(r"compute_(\d+)", listing)]
-    return Cuda(Path(binaries).resolve().parent, version, *keep_servable(wanted, known))
+    return Cuda(
+        Path(settings["_HERE_"]).resolve().parent,
+        run([nvcc, "--version"], "asking nvcc's version"),
+        *keep_servable(wanted, known),
+        folders("INCLUDES", "SYSTEM_INCLUDES"),
+        folders("LIBRARIES"),
+    )
+
+
+def _host_compiler(cxx: Sequence[str]) -> str:
+    """In CXX it comes after a launcher such as ccache, and before options."""
+    return [path for path in map(shutil.which, cxx) if path][-1]
 
 
 def choose_architectures(setting: str, present: Iterable[int]) -> tuple[int, ...]:

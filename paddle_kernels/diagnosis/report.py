@@ -9,14 +9,15 @@ from .._runtime.loading import REBUILD, installed_folder
 from ..builder.build import Target, find_target, gpu_architectures, import_paddle
 from ..builder.extensions import EXTENSIONS, FLOATS, Extension
 from ..builder.jit import cache_dir, cached_path
+from ..builder.layout import MARKER
 from ..builder.process import BuildError, run
-from ..builder.record import LIBRARY, Record, Runtime
+from ..builder.record import LIBRARY, Record, Runtime, damage
 from ..builder.toolchain import find_cuda, find_toolchain
 
 
 @dataclass
 class Status:
-    """`state` is installed, cached, on first use, buildable, not buildable or incompatible."""
+    """`state`: installed, cached, on first use, buildable, not buildable, incompatible, damaged."""
 
     name: str
     state: str
@@ -24,6 +25,7 @@ class Status:
     dtypes: dict[str, list[str]] = field(default_factory=dict)  # For "cpu" and "gpu".
     reason: str | None = None
     fix: str | None = None
+    left_out: list[str] = field(default_factory=list)  # For want of a newer toolkit.
 
 
 def gather() -> dict[str, Any]:
@@ -76,10 +78,12 @@ def _status(
     present: list[int],
 ) -> Status:
     name, folder = extension.name, installed_folder(extension.name)
-    if folder and not (folder / "py.typed").exists():  # Every install of ours has one.
+    if folder and not (folder / MARKER).exists():
         fix = "python setup_ops.py install, after uninstalling it if it is another package's"
         return Status(name, "incompatible", reason=f"{folder} is another build", fix=fix)
     if runtime and folder and (folder / LIBRARY).exists():
+        if harm := damage(folder / LIBRARY):
+            return Status(name, "damaged", reason=harm, fix=REBUILD)
         record = Record.of(folder / LIBRARY)
         status = Status(name, "installed")
         if mismatch := record.mismatch():
@@ -92,11 +96,17 @@ def _status(
         if not folder:
             fix = f"python setup_ops.py install --only {name}, or paddle_kernels.load({name!r})"
             status = Status(name, "buildable", reason="not installed", fix=fix)
+        elif not (cached := cached_path(extension, target)).parent.exists():
+            status = Status(name, "on first use")
+        elif harm := damage(cached):
+            status = Status(
+                name, "damaged", reason=harm, fix="none; its next use compiles it again"
+            )
         else:
-            is_cached = cached_path(extension, target).exists()
-            status = Status(name, "cached" if is_cached else "on first use")
+            status = Status(name, "cached")
 
     status.architectures = built = record.architectures
+    status.left_out = record.left_out
     status.dtypes = {"cpu": list(FLOATS), "gpu": []}
     oldest = min(present or built, default=0)
     if built and built[0] <= oldest:
@@ -136,6 +146,8 @@ def as_text(report: dict[str, Any]) -> str:
         if status.reason:
             notes.append(f"{status.name}: {status.reason}")
             notes += [f"  fix: {status.fix}"] if status.fix else []
+    left_out = (what for status in report["extensions"] for what in status["left_out"])
+    notes += [f"left out of the build: {what}" for what in dict.fromkeys(left_out)]
     widths = [max(map(len, column)) + 2 for column in zip(*rows, strict=True)]
     sections = (
         [f"{name:<16}{value or 'not found'}" for name, value in facts.items()],

@@ -5,7 +5,7 @@ from paddle import Tensor
 
 from .._runtime.amp import WithoutAmp, amp_dtype, as_dtype
 from .._runtime.arguments import public
-from .inputs import Inputs, Options, check_inputs
+from .inputs import Inputs, Options, check_inputs, require_dense
 from .mixer import Mixer
 
 _HALVES = (paddle.float16, paddle.bfloat16)
@@ -48,6 +48,7 @@ def mamba_inner_fn(
     xz is (batch, 2 * channels, length). B or C as None means projected from the convolution's
     output. The weights are (outputs, inputs), or as in paddle.nn.Linear if `is_paddle_linear`.
     """
+    require_dense(locals())
     out_dtype = amp_dtype() or xz.dtype
     # Paddle's CPU matmul has no half precision.
     dtype = out_dtype if _is_on_gpu(xz) or out_dtype not in _HALVES else paddle.float32

@@ -44,7 +44,8 @@ def causal_conv1d_ref(
     out = as_dtype(F.silu(out) if is_silu(activation) else out, x.dtype)
     if not return_final_states:
         return out
-    final_states = inputs[:, :, length:].astype(x.dtype)
+    # Paddle 2.6 crashes on the gradient of an empty slice.
+    final_states = (inputs if kept else inputs.detach())[:, :, length:].astype(x.dtype)
     if final_states_out is not None:
         overwrite(final_states_out, final_states)
     return out, final_states

@@ -1,0 +1,3 @@
+#include "toy/toy.h"
+
+PK_EXPORT int pk_toy_answer_cpu(void) { return 42; }
