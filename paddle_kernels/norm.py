@@ -11,6 +11,7 @@ from paddle import Tensor
 from ._runtime.amp import as_dtype
 from ._runtime.arguments import public
 from ._runtime.autograd import Tensors
+from ._runtime.graph import all_distributed
 from ._runtime.loading import require
 from ._runtime.operator import Forward, KernelOperator, Operator
 
@@ -118,13 +119,8 @@ def _from_plain_norm(
             return _plain_layer_norm.in_graph(x, weight, bias, epsilon)[0]
         return _plain_rms_norm.in_graph(x, weight, epsilon)[0]
 
-    if paddle.in_dynamic_mode() and not x.is_dist():
-        # Paddle aborts if a registered operator ran on dense tensors and its gradient is not one.
-        mesh = next(
-            t for t in (weight, bias, residual, gate) if t is not None and t.is_dist()
-        ).process_mesh
-        replicated = [paddle.distributed.Replicate()] * mesh.ndim
-        x = x + paddle.distributed.shard_tensor(paddle.zeros([1], x.dtype), mesh, replicated)
+    if paddle.in_dynamic_mode():
+        x, weight, bias, residual, gate = all_distributed(x, weight, bias, residual, gate)
     if residual is not None:
         total = wide(x) + wide(residual)
         is_wide = residual_in_fp32 or residual.dtype != x.dtype

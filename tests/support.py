@@ -45,9 +45,9 @@ class Input:
     """Values, rounded to `dtype`, and how they lie in memory.
 
     first: dense. last: the last two axes swapped. Either may be followed by "+offset" (a slice of
-    a larger tensor, off alignment), "+half" (the first half of one), "+gaps" (every second element),
-    "+reversed" or "+upended" (the last or first axis backwards), or "+broadcast" (the first axis has
-    stride 0).
+    a larger tensor, off alignment), "+half" (the first half of one), "+gaps" (every other one),
+    "+reversed" or "+upended" (the last or first axis backwards), or "+broadcast" (the first axis
+    has stride 0).
     """
 
     values: np.ndarray

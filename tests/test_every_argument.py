@@ -183,7 +183,7 @@ def test_plain_functions(device, rng):
 
 
 def test_overlap_is_exact(cpu, rng):
-    """Interleaved views of one tensor may be a buffer and an input, unless an element is in both."""
+    """Interleaved views of one tensor may be a buffer and an input, if no element is in both."""
     values, weight = rng.standard_normal((4, 7, 13), "float32"), Input(np.ones((2, 2))).tensor()
     whole, outcomes = paddle.to_tensor(values), set()
 

@@ -143,7 +143,7 @@ def test_gradient_penalty_is_refused(cpu, rng, case):
         (gradient,) = paddle.static.gradients([(y * y).sum()], [leaf])
         return (gradient * gradient).sum() + leaf.sum()
 
-    with pytest.raises(Exception, match="(?i)second derivative|grad"):
+    with pytest.raises(Exception, match=r"have no second derivative|doesn't support triple grad"):
         arguments = tensors(examples[0])
         traced(penalised, examples)([*map(arguments.get, names(examples[0]))]).backward()
 

@@ -1,6 +1,6 @@
 """Every operator on problems whose sizes, dtypes, strides and options are drawn together.
 
-By default a few small ones, always the same. With --random-seconds they are larger, and keep coming.
+By default a few small ones, always the same. With --random-seconds they are larger and keep coming.
 """
 
 import itertools

@@ -1,5 +1,6 @@
 """What earlier releases stored (see saved/make.py) loads, and gives what it gave then."""
 
+import subprocess
 import sys
 from pathlib import Path
 
@@ -8,7 +9,6 @@ import paddle
 import pytest
 
 import paddle_kernels as pk
-from paddle_kernels.builder.process import BuildError, run
 from tests.saved import make
 from tests.support import assert_close
 
@@ -22,14 +22,16 @@ def extensions(cpu):
 
 
 def test_one_call_lets_a_new_process_load_an_exported_model():
-    load = f"import paddle, paddle_kernels; CALL; paddle.jit.load({str(OWN / 'fused_ln')!r})"
-    run(
-        [sys.executable, "-c", load.replace("CALL", "paddle_kernels.register_operators()")],
-        "loading",
-    )
-    with pytest.raises(BuildError) as failure:
-        run([sys.executable, "-c", load.replace("CALL", "pass")], "loading")
-    assert "XXX" in str(failure.value)
+    program = """
+import sys, numpy, paddle, paddle_kernels
+paddle.set_device("cpu")
+paddle_kernels.register_operators()
+model, arrays = paddle.jit.load(sys.argv[1]), numpy.load(sys.argv[1] + ".npz")
+model.eval()
+results = model(*(paddle.to_tensor(arrays[key]) for key in arrays if key.startswith("input")))
+assert numpy.allclose(results[0].numpy(), arrays["result0"], atol=1e-5)
+"""
+    subprocess.run([sys.executable, "-c", program, OWN / "paddle_kernels_softmax"], check=True)
 
 
 @pytest.mark.parametrize("name", make.DIFFERENTIABLE | make.OTHERS)

@@ -11,7 +11,11 @@ import paddle
 from paddle import Tensor, in_dynamic_mode
 
 _TENSORS = (Tensor, paddle.static.Variable, getattr(paddle.pir, "Value", ()))
-_KINDS = {Tensor: (_TENSORS, "a tensor"), float: (Real, "a number"), int: (Integral, "an integer")}
+_KINDS: dict[type, tuple[Any, str]] = {
+    Tensor: (_TENSORS, "a tensor"),
+    float: (Real, "a number"),
+    int: (Integral, "an integer"),
+}
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 

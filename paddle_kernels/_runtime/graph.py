@@ -25,6 +25,17 @@ def is_learned(tensor: Tensor | None) -> bool:
     return not paddle.in_dynamic_mode() or needs_gradient([tensor])
 
 
+def all_distributed(*tensors: Tensor | None) -> list[Any]:
+    """Paddle may abort if an operator ran on dense tensors, and its gradient is distributed."""
+    mesh = next(t for t in tensors if t is not None and t.is_dist()).process_mesh
+    replicated = [paddle.distributed.Replicate()] * mesh.ndim
+
+    def zero(dtype: paddle.dtype) -> Tensor:
+        return paddle.distributed.shard_tensor(paddle.zeros([1], dtype), mesh, replicated)
+
+    return [t if t is None or t.is_dist() else t + zero(t.dtype) for t in tensors]
+
+
 @cache
 def _keep_gradients_differentiable() -> None:
     """Paddle 3's graphs take a custom operator's gradients for constants, and so would drop a

@@ -59,6 +59,8 @@ def stage(libraries: Libraries, folder: Path, build_dir: Path, editable: bool = 
     (folder / DIST_INFO / "METADATA").write_text(metadata(build_dir))
     if editable:
         (folder / "paddle_kernels.pth").write_text(f"{PACKAGE_ROOT}\n")
+        # pip removes a folder only if it held a file.
+        copy_file(PACKAGE_ROOT / "paddle_kernels" / MARKER, folder / "paddle_kernels" / MARKER)
     else:
         left_out = shutil.ignore_patterns("__pycache__", SHIPPED_SOURCES.name, "_ext")
         for package in PYTHON_PACKAGES:

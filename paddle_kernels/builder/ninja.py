@@ -21,7 +21,7 @@ _RULE = "rule run\n  command = xargs --null --arg-file=$out.args env\n"
 
 @dataclass(frozen=True)
 class Step:
-    """A command that runs in the build folder. Its sources are those in its depfile, `product`.d."""
+    """A command that runs in the build folder. It lists its sources in `product`.d."""
 
     product: str  # Its name holds a digest of all else that decides its content.
     command: Sequence[str | Path]

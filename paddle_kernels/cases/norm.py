@@ -61,12 +61,12 @@ CASES = [
             name,
             ["fused_ln"],
             exported(name),
-            reference,
-            partial(_fused, centered=reference is layer_norm_ref),
+            layer_norm_ref if centered else rms_norm_ref,
+            partial(_fused, centered=centered),
             roundings=3,
             takes_distributed=True,
         )
-        for name, reference in {"rms_norm": rms_norm_ref, "layer_norm": layer_norm_ref}.items()
+        for name, centered in (("rms_norm", False), ("layer_norm", True))
     ),
     _plain_case("fast_ln", "fast_ln", centered=True, flat=False),
     _plain_case("fast_ln", "fast_rms_norm", centered=False, flat=True),

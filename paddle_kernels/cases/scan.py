@@ -22,7 +22,8 @@ def _step_sizes(
     delta, softplus = choose.activation(*shape), choose.among(True, True, False)
     if not softplus:
         delta.values = np.abs(delta.values) / 4
-    bias = choose.rng.uniform(*((-4, -1) if softplus else (0, 0.1)), channels)
+    low, high = (-4, -1) if softplus else (0, 0.1)
+    bias = choose.rng.uniform(low, high, channels)
     return delta, choose.parameter(bias, optional=True), softplus
 
 
