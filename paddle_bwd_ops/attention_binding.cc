@@ -3,6 +3,7 @@
 
 #include "common/binding/operator.h"
 #include "ops/attention/attention.h"
+#include "ops/attention/layout.h"
 #if __has_include("paddle/common/flags.h")
 #include "paddle/common/flags.h"
 #else
@@ -169,10 +170,10 @@ class Attention {
 
   Tensor keep(const Tensor& copy) { return copies_.emplace_back(copy); }
 
-  // The tensor itself, unless it has another dtype than q or its rows are not dense and aligned.
+  // The tensor itself, unless it has another dtype than q or a layout that the kernels refuse.
   pk_tensor readable_on_gpu(In tensor) {
     if (tensor.dtype() != q_.dtype()) return view(keep(dense_copy(tensor).cast(q_.dtype())));
-    return view(can_pack(view(tensor), 3, 8) ? tensor : keep(dense_copy(tensor)));
+    return view(attention::has_gpu_layout(view(tensor)) ? tensor : keep(dense_copy(tensor)));
   }
 
   void prepare_for_gpu() {

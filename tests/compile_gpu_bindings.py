@@ -20,7 +20,13 @@ def compile_binding(source):
     return source.parent.name, source.name
 
 
+def has_own_use_of_paddle(source):
+    """The other bindings reach Paddle and CUDA only through common/binding, as these do too."""
+    text = "".join(file.read_text() for file in [source, *source.parent.glob("*binding.h")])
+    return "PADDLE_WITH_CUDA" in text or '#include "paddle/' in text
+
+
 sources = [source for extension in EXTENSIONS.values() for source in extension.binding_sources()]
 with ThreadPoolExecutor(default_jobs()) as pool:
-    for parts in pool.map(compile_binding, sources):
+    for parts in pool.map(compile_binding, filter(has_own_use_of_paddle, sources)):
         print("/".join(parts), "compiles")

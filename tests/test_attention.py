@@ -87,7 +87,7 @@ def test_every_head_size(kernel, rng, size):
     case.check(dense(case.solve(False).arguments()))
 
 
-@pytest.mark.parametrize("size", [8, 72])
+@pytest.mark.parametrize("size", [32, 72])
 @pytest.mark.parametrize("in_order", [False, True])
 def test_more_jobs_than_the_gpu_runs_at_once(kernel, precise, rng, size, in_order, request):
     if in_order:

@@ -157,6 +157,10 @@ def test_nan_and_infinity_stay_where_the_formula_puts_them(device, case, explore
             choose.among(draw(st.integers(0, n - 1)), n - 1, 0) for n in poisoned.values.shape
         )
         poisoned.values[where] = poison = choose.among(math.nan, math.inf, -math.inf)
+        is_complex = any(inputs[name].values.dtype.kind == "c" for name in names(inputs))
+        if is_complex and where and poisoned.values.shape[-1] % 2 == 0:
+            # A real tensor may hold the two parts of each complex number in turn.
+            poisoned.values[(*where[:-1], where[-1] ^ 1)] = poison
         note(f"{poison} at {where} of {poisoned.values.shape}")
         expected = exact_results(case, inputs, cotangents)
         for key, result in results_of(case, inputs, cotangents).items():

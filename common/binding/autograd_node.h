@@ -28,6 +28,14 @@ inline Tensor stand_in(In tensor) {
   return result;
 }
 
+// What a hook returns for a gradient that it took. Paddle wants it on the same device, and nothing
+// reads it.
+inline Tensor taken(In gradient) {
+  Tensor result = paddle::experimental::empty({1}, gradient.dtype(), gradient.place());
+  result.set_autograd_meta(gradient.mutable_autograd_meta());
+  return result;
+}
+
 // Gives `target` the source's place in the autograd graph.
 inline void take_history(pybind11::handle target, In source) {
   paddle::pybind::CastPyArg2Tensor(target.ptr(), 0)
@@ -95,6 +103,7 @@ inline void register_as(const std::string& name, int outputs, pybind11::object f
 inline void define_autograd_node(pybind11::module_& module) {
   module.def("register_autograd_node", node::register_as);
   module.def("stand_in", node::stand_in);
+  module.def("taken", node::taken);
   module.def("take_history", node::take_history);
 }
 

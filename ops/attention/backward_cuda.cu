@@ -6,6 +6,7 @@
 #include "common/cuda/pack.cuh"
 #include "common/functions.h"
 #include "ops/attention/backward_problem.cuh"
+#include "ops/attention/layout.h"
 #include "ops/attention/valid_dtypes.h"
 
 namespace pk::attention {
@@ -211,7 +212,7 @@ PK_EXPORT int pk_attention_backward_cuda(const pk_attention_params* params, pk_l
   }
   for (const pk_tensor* tensor : {&p.q, &p.k, &p.v, &p.out, &p.dout, &p.dq, &p.dk, &p.dv}) {
     if (tensor->dtype != p.q.dtype) return PK_UNSUPPORTED_DTYPE;
-    if (!can_pack(*tensor, 3, 8)) return PK_UNSUPPORTED_LAYOUT;
+    if (!has_gpu_layout(*tensor)) return PK_UNSUPPORTED_LAYOUT;
   }
   if (PK_NEWEST_SM < 80 || device_attribute(cudaDevAttrComputeCapabilityMajor) < 8)
     return cudaErrorNoKernelImageForDevice;

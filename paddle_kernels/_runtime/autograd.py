@@ -101,7 +101,7 @@ class _Call:
         if gradient is None or not (gradient._is_initialized() or 0 in gradient.shape[1:]):
             return None
         self.gradients[output] = gradient
-        return _native.stand_in(gradient)
+        return _native.taken(gradient)
 
     def run(self, memories: Sequence[Tensor]) -> list[Tensor]:
         given, self.gradients = self.gradients, {}

@@ -12,15 +12,13 @@ from .layout import DIST_INFO, MARKER, Libraries, stage
 from .process import LOCK_FILE, BuildError, locked, run
 from .record import LIBRARY, Record, damage
 
-_IMPORT_FROM = """
-import importlib, pathlib, sys
+_LOAD = "import sys, paddle_kernels, mamba_ssm_paddle; [*map(paddle_kernels.load, sys.argv[1:])]"
+_FIND = """
+import importlib.util, pathlib, sys
 for name in sys.argv[2:]:
-    if name.isidentifier():
-        found = pathlib.Path(importlib.import_module(name).__file__).resolve()
-        if found.parents[1] != pathlib.Path(sys.argv[1]).resolve():
-            sys.exit(f"{name} is shadowed by {found}; remove that copy")
-    else:
-        importlib.import_module("paddle_kernels").load(pathlib.Path(name).name)
+    found = pathlib.Path(importlib.util.find_spec(name).origin).resolve()
+    if found.parents[1] != pathlib.Path(sys.argv[1]):
+        sys.exit(f"{name} is shadowed by {found}; remove that copy")
 """
 
 
@@ -53,7 +51,8 @@ def outdated(site: Path) -> list[str]:
 
 def install(libraries: Libraries, site: Path, build_dir: Path, on_path: bool) -> None:
     """Other extensions stay. `on_path` says that Python finds `site` without being told."""
-    ready = [*PYTHON_PACKAGES, *(str(e.place) for e, library in libraries.items() if library)]
+    compiled = [extension.name for extension, library in libraries.items() if library]
+    packages = [*PYTHON_PACKAGES, *(e.name for e in libraries if e.module.exists())]
     with locked(site), tempfile.TemporaryDirectory(dir=site, prefix=".paddle_kernels-") as scratch:
         new, old, owned = Path(scratch, "new"), Path(scratch, "old"), _owned(site)
         stage({**_installed(site), **libraries}, new, build_dir)
@@ -65,7 +64,7 @@ def install(libraries: Libraries, site: Path, build_dir: Path, on_path: bool) ->
         with (new / DIST_INFO / "RECORD").open("w", newline="", encoding="utf-8") as listing:
             files = [path.relative_to(new) for path in new.rglob("*") if path.is_file()]
             csv.writer(listing).writerows((file, "", "") for file in (*files, LOCK_FILE))
-        _check_imports(ready, new, on_path=False)
+        _run_outside([_LOAD, *compiled], [new])
 
         old.mkdir()
         with ExitStack() as undo:
@@ -75,16 +74,14 @@ def install(libraries: Libraries, site: Path, build_dir: Path, on_path: bool) ->
                     if source.exists():
                         source.rename(destination)
                         undo.callback(destination.rename, source)
-            _check_imports(ready, site, on_path)
+            _run_outside([_FIND, str(site.resolve()), *packages], [] if on_path else [site])
             undo.pop_all()
 
 
-def _check_imports(modules: list[str], site: Path, on_path: bool) -> None:
+def _run_outside(program: list[str], first_on_path: list[Path]) -> None:
     search = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     search = [entry for entry in search if entry and Path(entry).resolve() != SOURCE_ROOT]
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(search if on_path else [str(site), *search])
-    }
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([*map(str, first_on_path), *search])}
     with tempfile.TemporaryDirectory() as elsewhere:
-        command = [sys.executable, "-c", _IMPORT_FROM, str(site), *modules]
+        command = [sys.executable, "-c", *program]
         run(command, "importing the new modules", Path(elsewhere), environment)
