@@ -75,7 +75,7 @@ def test_damage_is_named_and_reinstalling_mends_it(checkout):
 
     build = checkout.root / "build"
     for pattern in ("toy-*.so", "inner-*.json", "toy_cpu-*.o"):
-        os.truncate(next(build.glob(f"objects/{pattern}")), 0)
+        os.truncate(next(build.glob(pattern)), 0)
     os.truncate(next(checkout.site.glob("*.dist-info/RECORD")), 0)
     assert "Also replacing inner" in finish(checkout.start_install())
     assert checkout.run_outside("-c", f"{USE_TOY}; {USE_INNER}").endswith("42\n")

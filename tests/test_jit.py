@@ -11,7 +11,7 @@ from paddle_kernels.builder.extensions import SOURCE_ROOT
 from paddle_kernels.builder.process import run
 from tests.checkout import USE_INNER, USE_TOY, finish
 
-TOLD = "paddle_kernels: compiling toy for Paddle"
+TOLD = "paddle_kernels: compiling toy, once"
 
 
 def test_first_use_compiles_once_after_a_killed_build(checkout):

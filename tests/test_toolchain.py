@@ -96,7 +96,7 @@ def test_architectures_come_from_paddles_gpus(monkeypatch):
     monkeypatch.setattr(paddle.version, "cuda", lambda: "12.6")
     monkeypatch.setattr(paddle.device.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(paddle.device.cuda, "get_device_capability", [(9, 0), (8, 6)].__getitem__)
-    assert find_target().description.endswith("(CPU, sm_86, sm_90)")
+    assert find_target().toolchain.cuda.architectures == (86, 90)
 
 
 def test_no_nvcc(tmp_path, monkeypatch):
@@ -119,7 +119,7 @@ def test_cxx_is_nvccs_host_compiler(tmp_path, monkeypatch, setting):
     compiler = tmp_path / "g++-11"
     compiler.symlink_to(shutil.which("g++"))
     monkeypatch.setenv("CXX", setting.format(compiler))
-    command = find_toolchain(target_for(80).toolchain.cuda).nvcc([80])
+    command = find_toolchain(target_for(80).toolchain.cuda).driver
     assert command[command.index("-ccbin") + 1] == str(compiler)
 
 

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from .archives import write_sdist, write_wheel
 from .cli import compile_extensions, parse, reporting_errors
-from .layout import DIST_INFO, metadata
 
 _DEFAULTS = parse(["bdist_wheel"])
 
@@ -22,14 +21,6 @@ def get_requires_for_build_wheel(config_settings: object = None) -> list[str]:
             "PADDLE_KERNELS_JIT=1, to compile on first use."
         )
     return get_requires_for_build_editable()
-
-
-def prepare_metadata_for_build_wheel(
-    metadata_directory: str, config_settings: object = None
-) -> str:
-    Path(metadata_directory, DIST_INFO).mkdir()
-    Path(metadata_directory, DIST_INFO, "METADATA").write_text(metadata(_DEFAULTS.build_dir))
-    return DIST_INFO
 
 
 def build_wheel(

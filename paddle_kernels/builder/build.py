@@ -4,13 +4,14 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from .extensions import SOURCE_ROOT, Extension, checksum, digest, least_architecture
-from .ninja import Step, make
+from .ninja import Step, made
 from .process import BuildError, tell
 from .record import Record, Runtime
 from .toolchain import Toolchain, find_cuda, find_toolchain
@@ -29,12 +30,6 @@ class Target:
     location: Path
     toolchain: Toolchain
 
-    @property
-    def description(self) -> str:
-        architectures = self.toolchain.cuda.architectures if self.toolchain.cuda else ()
-        devices = ", ".join(["CPU", *(f"sm_{sm}" for sm in architectures)])
-        return f"Paddle {self.runtime.paddle} ({devices})"
-
     def record(self, extension: Extension) -> Record:
         if not (cuda := self.toolchain.cuda):
             return Record(self.runtime, None, [], extension.digest())
@@ -46,7 +41,7 @@ class Target:
         flags = [os.environ.get(name) for name in _COMPILER_SETTINGS]
         return [self.runtime, self.location, self.toolchain.cxx_version, flags, checksum(_CHILD)]
 
-    def warnings(self, extensions: Iterable[Extension]) -> list[str]:
+    def warnings(self, extensions: Sequence[Extension]) -> list[str]:
         warnings, cuda = self.toolchain.warnings(extensions), self.toolchain.cuda
         if cuda and cuda.release.split(".")[0] != str(self.runtime.cuda).split(".")[0]:
             warnings.append(
@@ -54,10 +49,6 @@ class Target:
                 f"{self.runtime.cuda}; the driver must support both. CUDA_HOME selects another"
             )
         return warnings
-
-    def warn(self, extensions: Iterable[Extension]) -> None:
-        for warning in self.warnings(extensions):
-            tell(f"warning: {warning}")
 
 
 def import_paddle() -> Any:
@@ -82,58 +73,51 @@ def find_target() -> Target:
     return Target(runtime, location, find_toolchain(cuda))
 
 
-def build(
-    extensions: Sequence[Extension],
-    target: Target,
-    build_dir: Path,
-    lock: int,
-    jobs: int,
-    progress: Callable[[str], None],
-) -> dict[Extension, Path]:
-    """Returns each extension's shared library, which has its record beside it."""
-    records = {extension: target.record(extension) for extension in extensions}
-    links = {e: link_step(e, target, build_dir) for e in extensions}
-    sources = {file for extension in extensions for file in extension.files()}
-    make(list(links.values()), sources, build_dir, lock, jobs, progress)
-    libraries = {extension: build_dir / step.product for extension, step in links.items()}
-    for extension, library in libraries.items():
-        records[extension].write(library)
-    return libraries
+@contextmanager
+def built(
+    extensions: Sequence[Extension], target: Target, build_dir: Path, jobs: int
+) -> Iterator[dict[Extension, Path]]:
+    """Each extension's library, with its record beside it, unchanged until the context ends."""
+    records = [target.record(extension) for extension in extensions]
+    devices = ", ".join(["CPU", *(f"sm_{sm}" for sm in records[0].architectures)])
+    tell(f"Building for Paddle {target.runtime.paddle} ({devices}), {jobs} at a time")
+    for warning in target.warnings(extensions):
+        tell(f"warning: {warning}")
+    links = [link_step(extension, target, build_dir) for extension in extensions]
+    with made(links, build_dir, jobs):
+        for record, link in zip(records, links, strict=True):
+            record.write(build_dir / link.product)
+        yield {e: build_dir / link.product for e, link in zip(extensions, links, strict=True)}
 
 
-def kernel_steps(extension: Extension, toolchain: Toolchain, build_dir: Path) -> list[Step]:
-    steps, launcher = [], ["ccache"] if shutil.which("ccache") else []
+def kernel_steps(extension: Extension, toolchain: Toolchain, build_dir: Path) -> Iterator[Step]:
+    launcher = ["ccache"] if shutil.which("ccache") else []
     for source, command in toolchain.commands(extension).items():
-        product = f"objects/{source.stem}-{digest(command, toolchain.version(source), CUTLASS)}.o"
-        if source.suffix == ".cu" and least_architecture(source) >= 80:
+        nvcc = toolchain.cuda and source.suffix == ".cu" and (toolchain.cuda.version, CUTLASS)
+        product = f"{source.stem}-{digest(command, toolchain.cxx_version, nvcc)}.o"
+        if nvcc and least_architecture(source) >= 80:
             command += [f"-I{provide(CUTLASS, 'cutlass_library/source/include', build_dir)}"]
         command = [*launcher, *command, "-MMD", "-MF", f"{product}.d", "-o", product]
-        seconds = 10 * sum("code=sm_" in word for word in command) or 5
-        steps.append(
-            Step(product, command, f"compiling {source.relative_to(SOURCE_ROOT)}", seconds)
-        )
-    return steps
+        seconds = 12 * sum("code=sm_" in word for word in command) or 5
+        yield Step(product, command, f"compiling {source.relative_to(SOURCE_ROOT)}", seconds)
 
 
 def link_step(extension: Extension, target: Target, build_dir: Path) -> Step:
-    cuda = target.toolchain.cuda
-    shared: dict[str, Any] = {"include_dirs": [SOURCE_ROOT], "library_dirs": [], "cuda": None}
-    if cuda:
-        shared["include_dirs"] += cuda.include_dirs
-        shared |= {"library_dirs": cuda.library_dirs, "cuda": cuda.home}
-
-    def step(name: str, description: str, seconds: int, inputs: list[Step], **request: Any) -> Step:
-        request |= shared | {"objects": [other.product for other in inputs]}
-        product = "objects/" + name.replace(".", f"-{digest(request, target.binding_settings)}.")
+    def by_paddle(name: str, source: Path, *defines: str, inputs: Sequence[Step] = ()) -> Step:
+        request: dict[str, Any] = {"source": source, "defines": defines, "include": [SOURCE_ROOT]}
+        request["objects"] = [step.product for step in inputs]
+        if cuda := target.toolchain.cuda:
+            request |= {"cuda": cuda.home, "lib": cuda.library_dirs}
+            request["include"] += cuda.include_dirs
+        product = name.replace(".", f"-{digest(request, target.binding_settings)}.")
         command = [sys.executable, str(_CHILD), json.dumps(request, default=str), product]
-        return Step(product, command, description, seconds, inputs)
+        if inputs:
+            return Step(product, command, f"linking {extension.name}", 3, inputs)
+        return Step(product, command, f"compiling {source.relative_to(SOURCE_ROOT)}", 20)
 
-    inputs = kernel_steps(extension, target.toolchain, build_dir)
-    for source in extension.binding_sources():
-        description = f"compiling {source.relative_to(SOURCE_ROOT)}"
-        inputs.append(step(f"{source.stem}.o", description, 25, [], source=source, defines=[]))
+    inputs = [*kernel_steps(extension, target.toolchain, build_dir)]
+    inputs += [by_paddle(f"{source.stem}.o", source) for source in extension.binding_sources()]
     # The bindings learn the architecture from this source, so that they serve every build.
     source = SOURCE_ROOT / "common/binding/architecture.cc"
-    defines = [f"-DPK_NEWEST_SM={cuda.serving(extension.least_architecture)[-1] if cuda else 0}"]
-    name = extension.name
-    return step(f"{name}.so", f"linking {name}", 3, inputs, source=source, defines=defines)
+    newest = max(target.record(extension).architectures, default=0)
+    return by_paddle(f"{extension.name}.so", source, f"-DPK_NEWEST_SM={newest}", inputs=inputs)

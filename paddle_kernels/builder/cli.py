@@ -5,17 +5,16 @@ import os
 import sys
 import sysconfig
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 from .archives import write_sdist, write_wheel
-from .build import build, find_target
+from .build import built, find_target
 from .extensions import EXTENSIONS, SOURCE_ROOT
 from .install import install, outdated
 from .layout import Libraries, copy_file
 from .library import build_library, standalone_header
-from .process import BuildError, locked, tell
+from .process import BuildError, tell
 from .toolchain import DEFAULT_ARCHITECTURES, default_jobs, find_cuda, find_toolchain
 
 _COMMANDS = {
@@ -86,18 +85,11 @@ def reporting_errors() -> Iterator[None]:
         sys.exit(f"error: {error}")
 
 
-@contextmanager
-def compile_extensions(arguments: argparse.Namespace) -> Iterator[Libraries]:
-    """The libraries stay as they are until the context ends."""
+def compile_extensions(arguments: argparse.Namespace) -> AbstractContextManager[Libraries]:
     extensions = [extension for name, extension in EXTENSIONS.items() if name in arguments.only]
     if arguments.jit:
-        yield dict.fromkeys(extensions)
-        return
-    target, build_dir = find_target(), arguments.build_dir
-    print(f"Building for {target.description}, {arguments.jobs} at a time", flush=True)
-    target.warn(extensions)
-    with locked(build_dir) as lock:
-        yield build(extensions, target, build_dir, lock, arguments.jobs, partial(print, flush=True))
+        return nullcontext(dict.fromkeys(extensions))
+    return built(extensions, find_target(), arguments.build_dir, arguments.jobs)
 
 
 def _install(arguments: argparse.Namespace) -> None:
@@ -117,9 +109,9 @@ def _library(arguments: argparse.Namespace) -> None:
     toolchain = find_toolchain(None if arguments.cpu_only else find_cuda([]))
     for warning in toolchain.warnings(EXTENSIONS.values()):
         tell(f"warning: {warning}")
-    built = build_library(toolchain, arguments.build_dir, arguments.jobs)
+    product = build_library(toolchain, arguments.build_dir, arguments.jobs)
     library, header = (arguments.dist_dir / n for n in ("libpaddle_kernels.so", "paddle_kernels.h"))
-    copy_file(built, library)
+    copy_file(product, library)
     header.write_text(standalone_header(), "utf-8")
     print(f"Wrote {library} and {header}")
 

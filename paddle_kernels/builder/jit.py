@@ -1,14 +1,13 @@
 """Compiles an extension on first use, into the user's cache."""
 
 import os
-import tempfile
 from pathlib import Path
 
-from .build import Target, build, find_target
+from .build import Target, built, find_target
 from .extensions import Extension, digest
 from .layout import copy_library
-from .process import locked, tell
-from .record import LIBRARY, Record, damage
+from .process import tell
+from .record import LIBRARY, damage
 from .toolchain import default_jobs
 
 
@@ -18,27 +17,17 @@ def cache_dir() -> Path:
 
 
 def cached_path(extension: Extension, target: Target) -> Path:
-    tools = target.toolchain
-    key = digest(
-        target.record(extension), target.binding_settings, tools, tools.commands(extension)
-    )
+    commands, cuda = target.toolchain.commands(extension), target.toolchain.cuda
+    key = digest(target.record(extension), target.binding_settings, commands, cuda and cuda.version)
     return cache_dir() / f"{extension.name}-{key}" / LIBRARY
 
 
 def compiled_library(extension: Extension) -> Path:
     target = find_target()
-    library, build_dir = cached_path(extension, target), cache_dir() / "build"
-    if not damage(library):
-        return library
-    tell(f"paddle_kernels: compiling {extension.name} for {target.description}, once")
-    target.warn([extension])
-    with locked(build_dir) as lock:
-        if damage(library):
-            (built,) = build([extension], target, build_dir, lock, default_jobs(), tell).values()
-            # Each file appears whole or not at all, so readers need no lock.
-            library.parent.mkdir(exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
-                copy_library(built, Path(scratch))
-                for file in (library, Record.path(library)):
-                    Path(scratch, file.name).replace(file)
+    if damage(library := cached_path(extension, target)):
+        tell(f"paddle_kernels: compiling {extension.name}, once")
+        with built([extension], target, cache_dir() / "build", default_jobs()) as libraries:
+            if damage(library):  # Another rank may have come first, and be loading it.
+                library.unlink(missing_ok=True)
+                copy_library(libraries[extension], library.parent)
     return library

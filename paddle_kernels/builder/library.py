@@ -5,21 +5,19 @@ from pathlib import Path
 
 from .build import kernel_steps
 from .extensions import EXTENSIONS, SOURCE_ROOT, digest
-from .ninja import Step, make
-from .process import locked, tell
+from .ninja import Step, made
 from .toolchain import Toolchain
 
 
 def build_library(toolchain: Toolchain, build_dir: Path, jobs: int) -> Path:
-    extensions = EXTENSIONS.values()
-    steps = {s.product: s for e in extensions for s in kernel_steps(e, toolchain, build_dir)}
-    linker = toolchain.nvcc([]) if toolchain.cuda else [*toolchain.cxx, "-pthread"]
-    product = f"objects/kernels-{digest(linker, *steps)}.so"
-    command = [*linker, "-shared", *steps, "-o", product]
-    link = Step(product, command, "linking the kernels", 1, [*steps.values()], has_depfile=False)
-    with locked(build_dir) as lock:
-        make([link], {file for e in extensions for file in e.files()}, build_dir, lock, jobs, tell)
-    return build_dir / product
+    every = (kernel_steps(extension, toolchain, build_dir) for extension in EXTENSIONS.values())
+    steps = {step.product: step for own in every for step in own}
+    product = f"kernels-{digest(toolchain.driver, *steps)}.so"
+    command = [*toolchain.driver, "-shared", *steps, "-o", product]
+    with made(
+        [Step(product, command, "linking the kernels", 1, [*steps.values()])], build_dir, jobs
+    ):
+        return build_dir / product
 
 
 def standalone_header() -> str:

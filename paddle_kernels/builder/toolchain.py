@@ -5,198 +5,169 @@ import re
 import shlex
 import shutil
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from .extensions import LEAST_ARCHITECTURE, SOURCE_ROOT, Extension, least_architecture
 from .process import BuildError, run
 
 DEFAULT_ARCHITECTURES = (75, 80, 90)
-_BYTES_PER_JOB = 2 << 30
-# Each is the macro PK_NAME in the kernels, and has the first toolkit that can compile it.
+# Each is the macro PK_NAME in the kernels: the first toolkit with it, and the architectures.
 _FEATURES = {
-    "WGMMA": ((12, 0), "the attention kernel for Hopper"),
-    "CLUSTERS": ((12, 1), "the use of clusters in wide norms and of bulk prefetch in the softmax"),
+    "WGMMA": (12.0, range(90, 91), "the attention kernel for Hopper"),
+    "CLUSTERS": (12.1, range(90, 999), "clusters in wide norms and bulk prefetch in the softmax"),
 }
-_NVCC_FLAGS = (
-    *("-std=c++17", "-O3", "--extended-lambda", "--expt-relaxed-constexpr"),
-    "-Xcompiler=-fPIC,-fvisibility=hidden",
-)
-_CPU_FLAGS = (
-    *("-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-pthread", "-fopenmp-simd"),
-    # Lets loops with comparisons and square roots vectorise; values are not affected.
-    *("-fno-trapping-math", "-fno-math-errno"),
-)
+_NVCC_FLAGS = "--extended-lambda --expt-relaxed-constexpr -Xcompiler=-fPIC,-fvisibility=hidden"
+# The last two let loops with comparisons and square roots vectorise; values are not affected.
+_CPU_FLAGS = "-fPIC -fvisibility=hidden -pthread -fopenmp-simd -fno-trapping-math -fno-math-errno"
 
 
 @dataclass(frozen=True)
 class Cuda:
     home: Path
     version: str
-    architectures: tuple[int, ...]  # Ascending; 90 is sm_90.
-    warnings: tuple[str, ...] = field(default=(), repr=False)
-    include_dirs: tuple[str, ...] = ()
-    library_dirs: tuple[str, ...] = ()
+    architectures: Sequence[int]  # Ascending; 90 is sm_90.
+    dropped: Sequence[str] = ()  # A warning for each that was wanted too.
+    include_dirs: Sequence[str] = ()
+    library_dirs: Sequence[str] = ()
 
     @property
     def release(self) -> str:
         return re.findall(r"release ([\d.]+)", self.version)[0]
 
-    def has(self, feature: str) -> bool:
-        release = tuple(map(int, self.release.split(".")))
-        return release >= _FEATURES[feature][0] and self._could_use(feature)
-
-    def _could_use(self, feature: str) -> bool:
-        return 90 in self.architectures if feature == "WGMMA" else self.architectures[-1] >= 90
+    @property
+    def features(self) -> dict[str, bool]:
+        """Whether this toolkit has each one that the architectures could use."""
+        wanted = (name for name, row in _FEATURES.items() if set(self.architectures) & set(row[1]))
+        return {name: float(self.release) >= _FEATURES[name][0] for name in wanted}
 
     @property
     def left_out(self) -> list[str]:
-        return [
-            f"{what}, which needs nvcc {major}.{minor}"
-            for feature, ((major, minor), what) in _FEATURES.items()
-            if self._could_use(feature) and not self.has(feature)
-        ]
+        rows = (_FEATURES[name] for name, is_present in self.features.items() if not is_present)
+        return [f"{what} (nvcc {release} or newer)" for release, _, what in rows]
 
     def serving(self, least: int) -> list[int]:
         """The architectures for a source that needs `least`; never none, since it must link."""
         return [sm for sm in self.architectures if sm >= least] or [least]
 
+    def flags(self, source: Path) -> list[str]:
+        served = self.serving(least_architecture(source))
+        codes = [f"compute_{sm},code=sm_{sm}" for sm in served]
+        codes.append(f"compute_{served[-1]},code=compute_{served[-1]}")  # PTX, for newer GPUs.
+        if source.match("*_sm90a.cu"):
+            codes = ["compute_90a,code=sm_90a"]
+        macros = [f"-DPK_{name}={self.features.get(name, False):d}" for name in _FEATURES]
+        return [
+            *(f"-gencode=arch={code}" for code in codes),
+            *macros,
+            f"-DPK_NEWEST_SM={served[-1]}",
+        ]
+
 
 @dataclass(frozen=True)
 class Toolchain:
-    cxx: tuple[str, ...]
+    cxx: Sequence[str]
     cxx_version: str
     cuda: Cuda | None
 
-    def warnings(self, extensions: Iterable[Extension]) -> list[str]:
-        if not self.cuda:
-            return []
-        left_out = (f"nvcc {self.cuda.release} leaves out {what}" for what in self.cuda.left_out)
-        return [*self.cuda.warnings, *left_out] + [
-            f"sm_{sm} is dropped for {e.name}, whose kernels need sm_{e.least_architecture}"
-            for e in extensions
-            for sm in self.cuda.architectures
-            if sm < e.least_architecture
-        ]
+    @property
+    def driver(self) -> list[str]:
+        return _nvcc(self.cuda.home / "bin/nvcc") if self.cuda else [*self.cxx, "-pthread"]
 
     def commands(self, extension: Extension) -> dict[Path, list[str]]:
         """What compiles each kernel source that this toolchain serves, but for the output."""
-        commands = {}
+        commands, cuda = {}, self.cuda
         for source in extension.kernel_sources():
+            rest = ["-std=c++17", "-O3", f"-I{SOURCE_ROOT}", "-c", str(source)]
             if source.suffix == ".cc":
-                commands[source] = [*self.cxx, *_CPU_FLAGS]
-            elif self.cuda and not source.stem.endswith("_sm90a"):
-                commands[source] = self.nvcc(self.cuda.serving(least_architecture(source)))
-            elif self.cuda and self.cuda.has("WGMMA"):
-                commands[source] = self.nvcc([90], "a")
-        return {s: [*words, f"-I{SOURCE_ROOT}", "-c", str(s)] for s, words in commands.items()}
+                commands[source] = [*self.cxx, *_CPU_FLAGS.split(), *rest]
+            elif cuda and (cuda.features.get("WGMMA") or not source.match("*_sm90a.cu")):
+                commands[source] = [*self.driver, *_NVCC_FLAGS.split(), *cuda.flags(source), *rest]
+        return commands
 
-    def nvcc(self, architectures: Sequence[int], variant: str = "") -> list[str]:
-        assert self.cuda
-        command = [str(self.cuda.home / "bin" / "nvcc"), *_NVCC_FLAGS]
-        command += ["-ccbin", _host_compiler(self.cxx)]
-        for sm in architectures:
-            command += [f"-gencode=arch=compute_{sm}{variant},code=sm_{sm}{variant}"]
-        for sm in architectures[-1:]:
-            command += [f"-DPK_NEWEST_SM={sm}"]
-            if not variant:  # PTX, for newer GPUs.
-                command += [f"-gencode=arch=compute_{sm},code=compute_{sm}"]
-        return command + [f"-DPK_{feature}={self.cuda.has(feature):d}" for feature in _FEATURES]
+    def warnings(self, extensions: Iterable[Extension]) -> list[str]:
+        if not (cuda := self.cuda):
+            return []
+        return [*cuda.dropped, *(f"this nvcc leaves out {what}" for what in cuda.left_out)] + [
+            f"sm_{sm} is dropped for {e.name}, whose kernels need sm_{e.least_architecture}"
+            for e in extensions
+            for sm in cuda.architectures
+            if sm < e.least_architecture
+        ]
 
-    def version(self, source: Path) -> str:
-        return self.cxx_version + (
-            self.cuda.version if self.cuda and source.suffix == ".cu" else ""
-        )
+
+def _cxx() -> list[str]:
+    cxx = shlex.split(os.environ.get("CXX") or "c++")
+    if not shutil.which(cxx[0]):
+        raise BuildError(f"no C++ compiler: {cxx[0]} was not found. Install g++, or set CXX.")
+    return cxx
+
+
+def _nvcc(path: Path | str) -> list[str]:
+    """In CXX the compiler comes after any launcher, such as ccache, and before any options."""
+    return [str(path), "-ccbin", [found for found in map(shutil.which, _cxx()) if found][-1]]
 
 
 def find_toolchain(cuda: Cuda | None) -> Toolchain:
-    cxx = tuple(shlex.split(os.environ.get("CXX") or "c++"))
-    if not shutil.which(cxx[0]):
-        raise BuildError(f"no C++ compiler: {cxx[0]} was not found. Install g++, or set CXX.")
-    return Toolchain(cxx, run([*cxx, "--version"], "asking the C++ compiler's version"), cuda)
+    return Toolchain(_cxx(), run([*_cxx(), "--version"], "asking the C++ compiler's version"), cuda)
 
 
 def find_cuda(present: Iterable[int]) -> Cuda:
     """`present` holds the architectures of this machine's GPUs."""
     wanted = choose_architectures(os.environ.get("PADDLE_CUDA_ARCH_LIST", ""), present)
-    if home := os.environ.get("CUDA_HOME"):
-        nvcc, searched = shutil.which(Path(home, "bin", "nvcc")), f"under CUDA_HOME ({home})"
-    else:
-        nvcc = shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
-        searched = "on PATH or under /usr/local/cuda"
-    if not nvcc:
+    home = os.environ.get("CUDA_HOME")
+    search = f"{home}/bin" if home else f"{os.environ.get('PATH', '')}:/usr/local/cuda/bin"
+    if not (nvcc := shutil.which("nvcc", path=search)):
+        searched = f"under CUDA_HOME ({home})" if home else "on PATH or under /usr/local/cuda"
         raise BuildError(
             f"the GPU kernels need nvcc, which was not found {searched}. Install the CUDA toolkit "
             "and set CUDA_HOME to it, or install the CPU-only paddlepaddle."
         )
     # That may be a wrapper script, and conda keeps headers elsewhere, so ask nvcc where they are.
-    host = ["-ccbin", _host_compiler(find_toolchain(None).cxx)]
-    plan = run(
-        [nvcc, *host, "--dryrun", "-E", "-x", "cu", os.devnull], "asking nvcc for its folders"
+    plan, version, known = (
+        run([*_nvcc(nvcc), *words.split()], f"nvcc {words}")
+        for words in ("--dryrun -E -x cu /dev/null", "--version", "--list-gpu-arch")
     )
-    settings = dict(re.findall(r"^#\$ (\w+)=(.*)$", plan, re.MULTILINE))
-
-    def folders(*names: str) -> tuple[str, ...]:
-        words = shlex.split(" ".join(settings.get(name, "") for name in names))
-        paths = (Path(re.sub("^-(I|L|isystem)", "", word)) for word in words)
-        return tuple(str(p.resolve()) for p in paths if p.is_absolute() and p.name != "stubs")
-
-    listing = run([nvcc, "--list-gpu-arch"], "asking nvcc for its architectures")
-    known = [int(sm) for sm in re.findall(r"compute_(\d+)", listing)]
     return Cuda(
-        Path(settings["_HERE_"]).resolve().parent,
-        run([nvcc, "--version"], "asking nvcc's version"),
-        *keep_servable(wanted, known),
-        folders("INCLUDES", "SYSTEM_INCLUDES"),
-        folders("LIBRARIES"),
+        Path(re.findall(r"_HERE_=(.*)", plan)[0]).resolve().parent,
+        version,
+        *keep_servable(wanted, [int(sm) for sm in re.findall(r"compute_(\d+)", known)]),
+        include_dirs=sorted(set(re.findall(r'"-(?:I|isystem" ")([^"]+)', plan))),
+        library_dirs=[path for path in re.findall(r'"-L([^"]+)', plan) if "/stubs" not in path],
     )
-
-
-def _host_compiler(cxx: Sequence[str]) -> str:
-    """In CXX it comes after a launcher such as ccache, and before options."""
-    return [path for path in map(shutil.which, cxx) if path][-1]
 
 
 def choose_architectures(setting: str, present: Iterable[int]) -> tuple[int, ...]:
     """The setting ("8.0;9.0" or "80 90") wins over the GPUs present, and those over the default."""
     listed = []
     for word in re.findall(r"[^\s;,]+", setting):
-        match = re.fullmatch(r"(\d+)\.?(\d)(\+PTX)?", word)
-        if not match:
+        if not (match := re.fullmatch(r"(\d+)\.?(\d)(\+PTX)?", word)):
             raise BuildError(f'PADDLE_CUDA_ARCH_LIST must be like "8.0;9.0", got {word!r} in it')
         listed.append(int(match[1] + match[2]))
     return tuple(sorted(set(listed or present))) or DEFAULT_ARCHITECTURES
 
 
-def keep_servable(
-    wanted: Sequence[int], known: Sequence[int]
-) -> tuple[tuple[int, ...], tuple[str, ...]]:
+def keep_servable(wanted: Sequence[int], known: Sequence[int]) -> tuple[tuple[int, ...], list[str]]:
     """The architectures to build, given those that nvcc knows, and a warning for each change."""
     servable = [sm for sm in known if sm >= LEAST_ARCHITECTURE]
-    kept = [sm for sm in wanted if sm in servable]
-    warnings = [
-        f"sm_{sm} is dropped: "
-        + (
-            f"the kernels need sm_{LEAST_ARCHITECTURE} or newer"
-            if sm < LEAST_ARCHITECTURE
-            else "this nvcc cannot compile for it"
-        )
-        for sm in wanted
-        if sm not in servable
-    ]
-    if not kept and (older := [sm for sm in servable if sm < wanted[-1]]):
-        kept = [max(older)]
-        warnings.append(f"building for sm_{kept[0]}, whose PTX newer GPUs can run")
-    if not kept:
-        raise BuildError(
-            f"no architecture is left ({'; '.join(warnings)}). Set PADDLE_CUDA_ARCH_LIST to "
-            "others, or CUDA_HOME to another toolkit."
-        )
-    return tuple(kept), tuple(warnings)
+    reasons = (
+        "this nvcc cannot compile for it",
+        f"the kernels need sm_{LEAST_ARCHITECTURE} or newer",
+    )
+    dropped = (sm for sm in wanted if sm not in servable)
+    warnings = [f"sm_{sm} is dropped: {reasons[sm < LEAST_ARCHITECTURE]}" for sm in dropped]
+    if kept := tuple(sm for sm in wanted if sm in servable):
+        return kept, warnings
+    if older := max((sm for sm in servable if sm < wanted[-1]), default=None):
+        return (older,), [*warnings, f"building for sm_{older}, whose PTX newer GPUs can run"]
+    raise BuildError(
+        f"no architecture is left ({'; '.join(warnings)}). Set PADDLE_CUDA_ARCH_LIST to "
+        "others, or CUDA_HOME to another toolkit."
+    )
 
 
 def default_jobs() -> int:
     if (setting := os.environ.get("MAX_JOBS", "")).isdecimal() and int(setting):
         return int(setting)
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return max(1, min(len(os.sched_getaffinity(0)), memory // _BYTES_PER_JOB))
+    gibibytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") >> 30
+    return max(1, min(len(os.sched_getaffinity(0)), gibibytes // 2))

@@ -47,7 +47,7 @@ def gather() -> dict[str, Any]:
     query = ["nvidia-smi", "--query-gpu=driver_version,name", "--format=csv,noheader"]
     listing = attempt(lambda: run(query, "asking the driver"), is_needed=False) or ""
     gpus = [line.split(", ", 1) for line in listing.splitlines() if ", " in line]
-    warnings = target.warnings(EXTENSIONS.values()) if target else []
+    warnings = target.warnings([*EXTENSIONS.values()]) if target else []
     if gpus and runtime and not runtime.cuda:
         warnings.append("this Paddle is for the CPU alone; the GPU needs paddlepaddle-gpu")
     obstacle = problems[0] if problems else None
