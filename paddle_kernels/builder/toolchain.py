@@ -18,6 +18,7 @@ _FEATURES = {
     "CLUSTERS": (12.1, range(90, 999), "clusters in wide norms and bulk prefetch in the softmax"),
 }
 _NVCC_FLAGS = "--extended-lambda --expt-relaxed-constexpr -Xcompiler=-fPIC,-fvisibility=hidden"
+_NVCC_FLAGS += " -diag-suppress=128,177"  # Code that only some of a template's instances use.
 # The last two let loops with comparisons and square roots vectorise; values are not affected.
 _CPU_FLAGS = "-fPIC -fvisibility=hidden -pthread -fopenmp-simd -fno-trapping-math -fno-math-errno"
 

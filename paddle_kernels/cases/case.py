@@ -86,7 +86,7 @@ class Case:
     roundings: int = 2  # The most that lie between an input and a result, in half precision.
     uses_paddles_kernels: bool = False  # Which not every build of Paddle has in half precision.
     takes_distributed: bool = False
-    # Tensor cores multiply what is masked by zero, so a NaN there spreads within its tile.
+    # Tensor cores multiply what is masked by zero, so a NaN there spreads within its batch row.
     masks_by_multiplying: bool = False
 
 
