@@ -5,6 +5,8 @@
 // Bits 2 and 3 pick the rest of the channel, and bit 4 the rest of the part.
 #pragma once
 
+#include <cfloat>
+
 #include "selective_scan/scan_block.cuh"
 
 #define FOR_LANE_STATES(i) _Pragma("unroll") for (int i = 0; i < kLaneStates; ++i)
@@ -39,9 +41,13 @@ class LaneStates {
     FOR_LANE_STATES(i) {
       rows_[i] = kRotated || i == 0 ? cuda::keep_in_register(index(i) * sizeof(Four<Number>))
                                     : rows_[0] + i * sizeof(Four<Number>);
-      rate[i] = B_factor_[i] = C_factor_[i] = Number{};
+      B_factor_[i] = C_factor_[i] = Number{};
+      rate[i] = Number{-1e-30f};  // Decays by 1, as 0 would, but an infinite dt gives no NaN.
       if (!exists(i)) continue;
       rate[i] = read_number<Number>(p.A, channel(), state(i)) * kLog2E;
+      // Steps past the end have a dt of 0, which must not meet an infinity.
+      float& real = reinterpret_cast<float&>(rate[i]);
+      if (real < -FLT_MAX) real = -FLT_MAX;
       if (kConstant) B_factor_[i] = channel_factor<Number>(p.B, p.B_constant, channel(), state(i));
       if (kConstant) C_factor_[i] = channel_factor<Number>(p.C, p.C_constant, channel(), state(i));
     }

@@ -156,8 +156,8 @@ class TileAccess {
           "{ .reg .pred last; setp.ne.u32 last, %6, 0;\n"
           "@!last ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];\n"
           "@last ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%5]; }"
-          : "=&r"(w[0]), "=&r"(w[1]), "=&r"(w[2]), "=&r"(w[3])
-          : "r"(matrix_row(buffer, 0)), "r"(matrix_row(buffer, 1)), "r"(int{tensor.channel_last})
+          : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+          : "r"(matrix_row(buffer, 0)), "r"(matrix_row(buffer, 1)), "r"(tensor.channel_last)
           : "memory");
       return pack.unpack(values);
     }
@@ -177,7 +177,7 @@ class TileAccess {
           "@last stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%5], {%0, %1, %2, %3}; }" ::"r"(
               w[0]),
           "r"(w[1]), "r"(w[2]), "r"(w[3]), "r"(matrix_row(buffer, 0)), "r"(matrix_row(buffer, 1)),
-          "r"(int{tensor.channel_last})
+          "r"(tensor.channel_last)
           : "memory");
       return;
     }

@@ -50,6 +50,8 @@ def compare(case, inputs, rng, change_cotangent=lambda cotangent: cotangent):
         assert values.shape == exact.shape, key
         typical = np.sqrt(np.mean(np.abs(exact) ** 2)) if exact.size else 0
         allowed = tolerance * (np.abs(exact) + typical) + 2.0**-24
+        if typical == 0:  # Terms that cancel exactly, as in a LayerNorm of width 1, round in fp32.
+            allowed += TOLERANCE["float32"]
         error = np.abs(values - exact)
         if not (error <= allowed).all():
             sensitivity = sensitivity or _sensitivity(

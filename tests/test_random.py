@@ -106,7 +106,7 @@ def explore(request):
 
             @seed(number)
             @settings(
-                max_examples=examples,
+                max_examples=examples // (1 + 2 * (number % 2)),
                 database=None,
                 deadline=None,
                 suppress_health_check=list(HealthCheck),
@@ -115,8 +115,7 @@ def explore(request):
             )
             @given(st.data())
             def one_round(data):
-                if number == 0 or time.monotonic() < deadline:  # noqa: B023
-                    test(data.draw, is_large=number % 2 == 1)  # noqa: B023
+                test(data.draw, is_large=number % 2 == 1)  # noqa: B023
 
             one_round()
             if time.monotonic() >= deadline:

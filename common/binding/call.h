@@ -50,10 +50,11 @@ class Call {
   }
 
   // Announces the one tensor of the caller's that the kernel writes. No tensor that is checked
-  // after this may share its memory, except that one named `unless` may be the very same.
+  // after this may share its memory, except that one named `unless` may be the very same. It must
+  // outlive the run.
   void overwrites(const char* name, const Tensor& tensor, const char* unless = "") {
     if (!tensor.defined() || tensor.numel() == 0) return;
-    written_.emplace(Written{name, unless, tensor, Footprint(tensor)});
+    written_.emplace(Written{name, unless, const_cast<Tensor&>(tensor), Footprint(tensor)});
     require(!may_overlap_itself(written_->footprint), name,
             " is written in place, so its elements must not share memory");
   }
@@ -110,8 +111,9 @@ class Call {
 
   // And the device.
   void require_shape(const char* name, const Tensor& tensor, const Shape& shape) const {
-    const Shape actual = tensor.shape();
-    require(actual == shape, name, " must have shape ", shape, ", got ", actual);
+    const auto& sizes = tensor.dims();
+    if (!std::equal(shape.begin(), shape.end(), sizes.Get(), sizes.Get() + sizes.size()))
+      require(false, name, " must have shape ", shape, ", got ", tensor.shape());
     if (tensor.numel() == 0) return;
     if (tensor.place() != place_) {
       require(false, name, " must be on ", place_.DebugString(), " like ", first_name_, ", got ",
@@ -122,7 +124,7 @@ class Call {
 
   void require_sm80(const char* name, const char* feature) const {
 #ifdef PADDLE_WITH_CUDA
-    if (!on_gpu()) return;
+    if (!on_gpu() || has_sm80_) return;
     const int device = place_.GetDeviceId();
     int major = 0, minor = 0;
     raise_on_failure(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
@@ -130,6 +132,7 @@ class Call {
     require(major >= 8 && newest_architecture() >= 80, name, " is ", feature,
             ", which needs sm_80 or newer; this GPU is sm_", major, minor,
             " and the kernels were built for sm_", newest_architecture());
+    has_sm80_ = true;
 #endif
   }
 
@@ -167,7 +170,7 @@ class Call {
            const Params& params) const {
     const auto kernel = on_gpu() ? cuda : cpu;
     // Autograd then refuses a backward that needs the old values.
-    if (written_) Tensor(written_->tensor).bump_inplace_version();
+    if (written_) written_->tensor.bump_inplace_version();
     pk_launch launch{stream_, nullptr, 0};
     int status = kernel(&params, &launch);
     if (status == PK_NEEDS_WORKSPACE) {
@@ -181,7 +184,7 @@ class Call {
  private:
   struct Written {
     std::string_view name, unless;
-    Tensor tensor;
+    Tensor& tensor;
     Footprint footprint;
   };
 
@@ -220,6 +223,7 @@ class Call {
   phi::Place place_;
   void* stream_ = nullptr;
   int previous_device_ = 0;
+  mutable bool has_sm80_ = false;  // Once it has been checked.
   std::optional<Written> written_;
 };
 

@@ -1,7 +1,7 @@
 """The one way in which operators run: directly, under autograd, or in a graph."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import paddle
@@ -9,7 +9,7 @@ from paddle import Tensor, in_dynamic_mode
 
 from . import autograd
 from .amp import WithoutAmp
-from .autograd import Backward, Tensors, needs_gradient
+from .autograd import Backward, Tensors, is_grad_enabled, needs_gradient
 from .graph import call_registered
 from .loading import native
 
@@ -46,12 +46,12 @@ class Operator:
     def __call__(self, *arguments: Any) -> Any:
         if not in_dynamic_mode():
             return self.in_graph(*arguments)
-        inputs = arguments[: self.input_count]
         try:
-            if needs_gradient(inputs):
+            if is_grad_enabled() and needs_gradient(inputs := arguments[: self.input_count]):
                 return self._under_autograd(inputs, arguments)
             return self.forward(*arguments)
         except NotImplementedError:  # Looking for them first would cost every call host time.
+            inputs = arguments[: self.input_count]
             if not (self.takes_distributed and any(t is not None and t.is_dist() for t in inputs)):
                 raise
         with WithoutAmp():
@@ -70,20 +70,24 @@ def _refuse(message: str, *_: object) -> Tensors:
 class KernelOperator(Operator):
     """An operator that a binding declares (common/binding/operator.h), loaded on first use."""
 
-    schema: Any
-
     def __init__(self, extension: str, key: str) -> None:
         self._extension, self._key = extension, key
 
-    def __getattr__(self, attribute: str) -> Any:
-        if attribute not in ("schema", "input_count"):
-            raise AttributeError(attribute)
-        self.schema = schema = getattr(native(self._extension), self._key)
-        self.input_count, self.takes_distributed = len(schema.inputs), schema.takes_distributed
-        return getattr(self, attribute)
+    @cached_property
+    def schema(self) -> Any:
+        return getattr(native(self._extension), self._key)
 
-    def forward(self, *arguments: Any) -> Tensors:
-        return self.schema.forward(*arguments)
+    @cached_property
+    def input_count(self) -> int:  # type: ignore[override]
+        return len(self.schema.inputs)
+
+    @cached_property
+    def takes_distributed(self) -> bool:  # type: ignore[override]
+        return self.schema.takes_distributed
+
+    @cached_property
+    def forward(self) -> Callable[..., Tensors]:  # type: ignore[override]
+        return self.schema.forward
 
     def in_graph(self, *arguments: Any) -> Tensors:
         if not self.schema.is_registered:
