@@ -71,7 +71,7 @@ Tensor update(In x, In conv_state, In weight, Optional bias, bool silu, Optional
   Call call("causal_conv1d_update", "x", x);
   call.overwrites("conv_state", conv_state);
   const bool one_step = x.dims().size() == 2;
-  call.shape("x", x, one_step ? 2 : 3);
+  if (!one_step) call.shape("x", x, 3);
   auto p = filter_inputs<pk_conv_update_params>(call, x, weight, bias, silu);
   const Shape pool = call.shape("conv_state", conv_state, 3);
   p.slots = conv_state_indices.defined() ? pool[0] : p.batch;

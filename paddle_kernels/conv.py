@@ -6,7 +6,7 @@ from paddle import Tensor
 from ._activation import is_silu
 from ._runtime import autograd
 from ._runtime.amp import as_dtype
-from ._runtime.arguments import public
+from ._runtime.arguments import public, public_in_eager_mode
 from ._runtime.loading import require_installed
 from ._runtime.operator import KernelOperator
 
@@ -62,7 +62,7 @@ def _into_buffer(
     return out, buffer if last.stop_gradient else last
 
 
-@public
+@public_in_eager_mode
 def causal_conv1d_update(
     x: Tensor,
     conv_state: Tensor,

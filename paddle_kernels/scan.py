@@ -4,7 +4,7 @@ import paddle
 from paddle import Tensor
 
 from ._runtime.amp import as_dtype
-from ._runtime.arguments import public
+from ._runtime.arguments import public, public_in_eager_mode
 from ._runtime.autograd import needs_gradient
 from ._runtime.loading import require_installed
 from ._runtime.operator import KernelOperator
@@ -49,7 +49,7 @@ def selective_scan_fn(
     return (out, last) if return_last_state else out
 
 
-@public
+@public_in_eager_mode
 def selective_state_update(
     state: Tensor,
     x: Tensor,

@@ -224,10 +224,11 @@ class Backward {
     for (int octet = octets - 1; octet >= 0; --octet) {
       const unsigned restarting = states_.restarts(stage.quads[2 * octet]) |
                                   states_.restarts(stage.quads[2 * octet + 1]) << kQuadSteps;
-      // Few octets have a restart, so the others get code without the tests for one.
-      const StepSums sums = kConstant || restarting
-                                ? run_octet(octet, stage, held(octet), restarting)
-                                : run_octet(octet, stage, held(octet), 0);
+      const int steps = block_.steps_in(tile, octet);
+      // Few octets have a restart or padding, so the others get code without the tests for them.
+      const StepSums sums = kConstant || restarting || steps < kOctetSteps
+                                ? run_octet(octet, stage, held(octet), restarting, steps)
+                                : run_octet(octet, stage, held(octet), 0, kOctetSteps);
       const float2 y = states_.sum_over_parts(sums.y), wA = states_.sum_over_parts(sums.wA);
       const float2 gB = states_.sum_over_parts(sums.gB);
       __syncthreads();
@@ -245,9 +246,10 @@ class Backward {
     write_step_gradients(tile, stage);
   }
 
-  // Bit t of `restarting` says that step t starts a new sequence.
+  // Bit t of `restarting` says that step t starts a new sequence. Those from `steps` on are
+  // padding, whose dt of 0 would turn an infinity into NaN.
   __device__ __forceinline__ StepSums run_octet(int octet, Stage& stage, Four<Number> start,
-                                                unsigned restarting) {
+                                                unsigned restarting, int steps) {
     Quad<Number>* quads = stage.quads + 2 * octet;
     Four<float> dt[2], dtu[2], dy[2];
 #pragma unroll
@@ -277,10 +279,11 @@ class Backward {
 #pragma unroll
       for (int t = kOctetSteps - 1; t >= 0; --t) {
         const int half = t / 4, k = t % 4;
+        const bool exists = t < steps;
         const Number g = conjugate(C[half][k]) * dy[half][k] + g_[i];
-        g_[i] = restarting >> t & 1 ? Number{} : g * conjugate(a[half][k]);
+        if (exists) g_[i] = restarting >> t & 1 ? Number{} : g * conjugate(a[half][k]);
         const Number w = g_[i] * conjugate(h[t]);
-        dA_[i] += w * dt[half][k];
+        if (exists) dA_[i] += w * dt[half][k];
         sums.wA[t] += real_product(w, conjugate(states_.rate[i]));
         sums.gB[t] += real_product(g, conjugate(B[half][k]));
         if (i > 0) dB[t] = from_lane(dB[t], next_rotation_);

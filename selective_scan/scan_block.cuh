@@ -86,6 +86,11 @@ struct Block {
     return is_short(tile) ? ceil_div(pass.short_steps, kOctetSteps) : kTileOctets;
   }
 
+  // At least kOctetSteps, unless the octet ends in padding.
+  __device__ int steps_in(int tile, int octet) const {
+    return is_short(tile) ? pass.short_steps - octet * kOctetSteps : kOctetSteps;
+  }
+
   __device__ void read(TensorId id, TileBuffer<T>& buffer, OwnValues& values) const {
     access.read(buffer, pass.tensors[id], values);
   }

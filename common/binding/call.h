@@ -60,7 +60,7 @@ class Call {
   }
 
   Shape shape(const char* name, const Tensor& tensor, int rank) const {
-    const Shape actual = tensor.shape();
+    Shape actual = tensor.shape();
     require(actual.size() == rank, name, " must have ", rank, " axes, got shape ", actual);
     return actual;
   }

@@ -47,8 +47,15 @@ struct Parameter {
                                Py_TYPE(given.ptr())->tp_name);
   }
 
+  [[noreturn]] void refuse_none() const {
+    const auto arguments = pybind11::module_::import("paddle_kernels._runtime.arguments");
+    PyErr_SetString(arguments.attr("MissingArgumentError").ptr(),
+                    (op + ": " + name + " must be a tensor, got None").c_str());
+    throw pybind11::error_already_set();
+  }
+
   const Tensor& dense_tensor(pybind11::handle given) const {
-    if (given.is_none()) fail(kValueError, op, name, " must be a tensor, got None");
+    if (given.is_none()) refuse_none();
     if (!paddle::pybind::PyCheckTensor(given.ptr())) refuse("a tensor", given);
     const Tensor& tensor = paddle::pybind::CastPyArg2Tensor(given.ptr(), 0);
     if (tensor.defined() && !tensor.is_dense_tensor()) {

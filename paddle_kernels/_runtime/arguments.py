@@ -59,3 +59,8 @@ def public(function: Function) -> Function:
             raise
 
     return cast(Function, paddle.jit.not_to_static(call))
+
+
+def public_in_eager_mode(function: Function) -> Function:
+    """For one that hands all its tensors straight to a binding, which checks them in less time."""
+    return cast(Function, paddle.jit.not_to_static(function))

@@ -16,8 +16,7 @@ from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import paddle
-from paddle import Tensor, _C_ops
-from paddle.base.framework import global_var
+from paddle import Tensor, _C_ops, is_grad_enabled
 
 from .amp import WithoutAmp
 
@@ -27,11 +26,6 @@ Backward = Callable[[Tensors, Tensors], Tensors]
 
 # Paddle 3 has one entry for eager mode and its new graphs; Paddle 2.6 has the eager one alone.
 run_registered = getattr(_C_ops, "_run_custom_op", paddle.base.core.eager._run_custom_op)
-
-# On Paddle 2.6 `paddle.is_grad_enabled` adds 3% to a decoding call's host time.
-is_grad_enabled = getattr(
-    paddle.base.core, "_has_grad", lambda: getattr(global_var._dygraph_tracer_, "_has_grad", False)
-)
 
 _NODE, _NODE_OUTPUTS = "paddle_kernels_autograd_node", 3
 _native: Any = None

@@ -5,13 +5,16 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import paddle
-from paddle import Tensor, in_dynamic_mode
+from paddle import Tensor
+from paddle.base.framework import global_var
 
 from . import autograd
 from .amp import WithoutAmp
-from .autograd import Backward, Tensors, is_grad_enabled, needs_gradient
+from .autograd import Backward, Tensors, needs_gradient
 from .graph import call_registered
 from .loading import native
+
+_has_grad = getattr(paddle.base.core, "_has_grad", None)  # Paddle 2.6 keeps it in the tracer.
 
 
 class Forward(NamedTuple):
@@ -44,10 +47,12 @@ class Operator:
         raise NotImplementedError
 
     def __call__(self, *arguments: Any) -> Any:
-        if not in_dynamic_mode():
+        # `in_dynamic_mode` and `is_grad_enabled`, whose calls would add 5% to a decoding step.
+        if (tracer := global_var._dygraph_tracer_) is None:
             return self.in_graph(*arguments)
         try:
-            if is_grad_enabled() and needs_gradient(inputs := arguments[: self.input_count]):
+            records = _has_grad() if _has_grad else tracer._has_grad
+            if records and needs_gradient(inputs := arguments[: self.input_count]):
                 return self._under_autograd(inputs, arguments)
             return self.forward(*arguments)
         except NotImplementedError:  # Looking for them first would cost every call host time.
