@@ -142,6 +142,8 @@ def _decoding_rows(normal: Callable[..., Tensor]) -> list[Row]:
     weight, bias, taps = normal(shape[1]), normal(shape[1]), normal(shape[1], shapes.CONV_WIDTH)
     weight.stop_gradient = bias.stop_gradient = taps.stop_gradient = False
     state = normal(*shape, shapes.CONV_WIDTH)
+    scan_state, A = normal(*shape, shapes.SCAN_STATES), normal(shape[1], shapes.SCAN_STATES)
+    B = normal(shape[0], shapes.SCAN_STATES)
     calls = {
         "rms_norm": partial(paddle_kernels.rms_norm, x, weight),
         "rms_norm, residual": partial(paddle_kernels.rms_norm, x, weight, residual=other),
@@ -149,6 +151,9 @@ def _decoding_rows(normal: Callable[..., Tensor]) -> list[Row]:
         "fused_rms_norm": partial(require("fused_ln").fused_rms_norm, x, weight, 1e-6),
         "causal_conv1d_update": partial(
             paddle_kernels.causal_conv1d_update, x, state, taps, bias, "silu"
+        ),
+        "selective_state_update": partial(
+            paddle_kernels.selective_state_update, scan_state, x, other, A, B, B, weight, other
         ),
     }
     floor, *times = _host_times([partial(paddle.matmul, tiny, tiny), *calls.values()])

@@ -5,7 +5,7 @@ from paddle import Tensor
 
 from ._runtime.amp import as_dtype
 from ._runtime.arguments import public, public_in_eager_mode
-from ._runtime.autograd import needs_gradient
+from ._runtime.autograd import is_eager_without_grad, needs_gradient
 from ._runtime.loading import require_installed
 from ._runtime.operator import KernelOperator
 
@@ -68,4 +68,5 @@ def selective_state_update(
     `state_batch_indices` (batch) picks each row's slot in a larger pool; a row whose index is
     outside the pool gets zeros and changes nothing.
     """
-    return _update(state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus)[0]
+    run = _update.forward if is_eager_without_grad() else _update  # For less host time.
+    return run(state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus)[0]

@@ -171,7 +171,9 @@ def test_nan_and_infinity_stay_where_the_formula_puts_them(device, case, explore
                     exact[where[0] if len(poisoned.values) == len(exact) else ...] = False
             spread = np.argwhere(exact & ~ours)
             assert not len(spread), f"{key}: spread to {len(spread)}, first at {spread[0].tolist()}"
-            if key.startswith("output") and math.isnan(poison) and not case.masks_by_multiplying:
+            # A state that restarts at the last step need not depend on a weight.
+            must_show = key == "output 0" if poisoned.role is Role.PARAMETER else "output" in key
+            if must_show and math.isnan(poison) and not case.masks_by_multiplying:
                 rows = (np.atleast_1d(finite).all(-1) for finite in (ours, exact))
                 assert np.array_equal(*rows), f"{key}: a NaN was lost"
 

@@ -71,7 +71,9 @@ void declare(pybind11::module_& module, const char* key, const Schema& schema) {
   }
   const pybind11::object described = describe(op);
   module.attr(key) = described;
-  described.attr("forward") = function(key, kForward, joined(op.inputs, options));
+  // A registered name has a prefix that errors do without.
+  described.attr("forward") =
+      function(op.infer ? key : op.name, kForward, joined(op.inputs, options));
   described.attr("backward") = backward;
   described.attr("register_as") =
       pybind11::cpp_function(register_for_graphs<declaration_of<kForward>>);

@@ -43,8 +43,8 @@ struct Parameter {
   std::string op, name;
 
   [[noreturn]] void refuse(const char* expected, pybind11::handle given) const {
-    throw pybind11::type_error(op + ": " + name + " must be " + expected + ", got " +
-                               Py_TYPE(given.ptr())->tp_name);
+    const auto type = pybind11::type::handle_of(given).attr("__name__").cast<std::string>();
+    throw pybind11::type_error(op + ": " + name + " must be " + expected + ", got " + type);
   }
 
   [[noreturn]] void refuse_none() const {

@@ -120,6 +120,7 @@ struct alignas(lesser(sizeof(T) * kCount, 16)) Pack {
             : "=r"(result.words[i])
             : "r"(words[i]), "r"(factor.words[i]), "r"(term.words[i]));
 #else
+        result.words[i] = 0;
         __trap();  // No bf16 call is accepted here.
 #endif
       }

@@ -17,6 +17,7 @@ from weakref import WeakValueDictionary
 
 import paddle
 from paddle import Tensor, _C_ops, is_grad_enabled
+from paddle.base.framework import global_var
 
 from .amp import WithoutAmp
 
@@ -26,6 +27,8 @@ Backward = Callable[[Tensors, Tensors], Tensors]
 
 # Paddle 3 has one entry for eager mode and its new graphs; Paddle 2.6 has the eager one alone.
 run_registered = getattr(_C_ops, "_run_custom_op", paddle.base.core.eager._run_custom_op)
+
+_has_grad = getattr(paddle.base.core, "_has_grad", None)  # Paddle 2.6 keeps it in the tracer.
 
 _NODE, _NODE_OUTPUTS = "paddle_kernels_autograd_node", 3
 _native: Any = None
@@ -41,10 +44,16 @@ def register_node(native: Any) -> None:
         _native = native
 
 
+def is_eager_without_grad() -> bool:
+    """Paddle's own two functions for this would add 5% to a decoding step's host time."""
+    tracer = global_var._dygraph_tracer_
+    return tracer is not None and not (_has_grad() if _has_grad else tracer._has_grad)
+
+
 def needs_gradient(tensors: Iterable[Tensor | None]) -> bool:
     if is_grad_enabled():
         for tensor in tensors:  # Unlike `any`, this does not show in a decoding step's host time.
-            if tensor is not None and not tensor.stop_gradient:
+            if not getattr(tensor, "stop_gradient", True):  # The binding names a wrong type.
                 return True
     return False
 

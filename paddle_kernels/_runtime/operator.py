@@ -5,16 +5,13 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import paddle
-from paddle import Tensor
-from paddle.base.framework import global_var
+from paddle import Tensor, in_dynamic_mode
 
 from . import autograd
 from .amp import WithoutAmp
-from .autograd import Backward, Tensors, needs_gradient
+from .autograd import Backward, Tensors, is_eager_without_grad, needs_gradient
 from .graph import call_registered
 from .loading import native
-
-_has_grad = getattr(paddle.base.core, "_has_grad", None)  # Paddle 2.6 keeps it in the tracer.
 
 
 class Forward(NamedTuple):
@@ -47,12 +44,11 @@ class Operator:
         raise NotImplementedError
 
     def __call__(self, *arguments: Any) -> Any:
-        # `in_dynamic_mode` and `is_grad_enabled`, whose calls would add 5% to a decoding step.
-        if (tracer := global_var._dygraph_tracer_) is None:
+        is_direct = is_eager_without_grad()
+        if not is_direct and not in_dynamic_mode():
             return self.in_graph(*arguments)
         try:
-            records = _has_grad() if _has_grad else tracer._has_grad
-            if records and needs_gradient(inputs := arguments[: self.input_count]):
+            if not is_direct and needs_gradient(inputs := arguments[: self.input_count]):
                 return self._under_autograd(inputs, arguments)
             return self.forward(*arguments)
         except NotImplementedError:  # Looking for them first would cost every call host time.
