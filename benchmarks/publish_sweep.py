@@ -36,35 +36,38 @@ def _worst(rows: Sequence[Row], ratio: Callable[[Row], float]) -> str:
 
 def table(rows: Sequence[Row]) -> str:
     curves = _curves(rows, lambda row: (_name(row), row.direction))
-    return markdown(
-        {
-            "Operator": [name for name, _ in curves],
-            "Pass": [direction for _, direction in curves],
-            "Worst ours / floor": [
-                _worst(c, lambda r: _over_floor(r, r.ours_us)) for c in curves.values()
-            ],
-            "Worst ours / best peer": [
-                _worst(c, lambda r: r.ours_us / min(r.peers.values())) for c in curves.values()
-            ],
-        }
-    )
+    columns = {
+        "Operator": [name for name, _ in curves],
+        "Pass": [direction for _, direction in curves],
+        "Worst ours / floor": [
+            _worst(c, lambda r: _over_floor(r, r.ours_us)) for c in curves.values()
+        ],
+    }
+    if all(row.peers for row in rows):
+        columns["Worst ours / best peer"] = [
+            _worst(c, lambda r: r.ours_us / min(r.peers.values())) for c in curves.values()
+        ]
+    return markdown(columns)
 
 
 def _draw(gpu: str, rows: Sequence[Row], path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(11, 5.2), layout="constrained")
-    figure.suptitle(f"Time over the floor: ours solid, the best peer dotted ({gpu})")
+    has_peers = all(row.peers for row in rows)
+    legend = ": ours solid, the best peer dotted" if has_peers else ""
+    figure.suptitle(f"Time over the floor{legend} ({gpu})")
     panels = _curves(rows, lambda row: (_name(row), row.direction))
     grid = figure.subplots(2, len(panels) // 2, sharex="col", sharey=True)
     for axes, (title, panel) in zip(grid.T.flat, panels.items(), strict=True):
         for (dtype,), curve in _curves(panel, lambda row: (row.dtype,)).items():
             sizes = [row.shape[-1] for row in curve]
             ours = [_over_floor(row, row.ours_us) for row in curve]
-            peers = [_over_floor(row, min(row.peers.values())) for row in curve]
             axes.plot(sizes, ours, ".-", color=_COLOURS[dtype], label=dtype)
-            axes.plot(sizes, peers, ":", color=_COLOURS[dtype])
-        axes.set(xscale="log", ylim=(0.9, 3))
+            if has_peers:
+                peers = [_over_floor(row, min(row.peers.values())) for row in curve]
+                axes.plot(sizes, peers, ":", color=_COLOURS[dtype])
+        axes.set(xscale="log", ylim=(0.9, 3 if has_peers else 1.5))
         axes.set_title(", ".join(title), fontsize=10)
         if title[1] == "bwd":
             axes.set_xlabel("width" if panel[0].layout == "rows" else "length")
@@ -78,8 +81,6 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, metavar="PNG")
     arguments = parser.parse_args()
     gpu, rows = read(arguments.json)
-    if not all(row.peers for row in rows):
-        parser.error(f"{arguments.json} has rows without peers")
     print(table(rows))
     if arguments.chart:
         _draw(gpu, rows, arguments.chart)

@@ -47,8 +47,8 @@ def calls(monkeypatch):
     ]:
         watch(declared, "forward", forward)
         watch(declared, "backward", backward)
-    watch(import_module("paddle_kernels.conv"), "_update", "causal_conv1d_update")
-    watch(import_module("paddle_kernels.scan"), "_update", "state_update")
+    watch(conv, "causal_conv1d_update")
+    watch(import_module("paddle_kernels.scan")._update, "forward", "state_update")
     return counts
 
 
