@@ -87,7 +87,7 @@ class KernelOperator(Operator):
         return self.schema.takes_distributed
 
     @cached_property
-    def forward(self) -> Callable[..., Tensors]:  # type: ignore[override]
+    def forward(self) -> Callable[..., Tensors]:
         return self.schema.forward
 
     def in_graph(self, *arguments: Any) -> Tensors:
