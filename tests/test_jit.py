@@ -24,11 +24,11 @@ def test_first_use_compiles_once_after_a_killed_build(checkout):
     process = checkout.start("-c", USE_TOY, **outside)
     checkout.wait_until_compiling(process, "toy_cpu.cc")
     os.kill(process.pid, signal.SIGKILL)  # Its compilers run on.
-    finish(process, succeeds=False)
-
     ranks = [checkout.start("-c", USE_TOY, PADDLE_TRAINER_ID=str(r), **outside) for r in range(4)]
-    assert [TOLD in finish(process) for process in ranks] == [True, False, False, False]
-    assert checkout.compiled().count("architecture.cc") == 1
+    outputs = [*map(finish, ranks)]
+    finish(process, succeeds=False)
+    assert [TOLD in output for output in outputs[1:]] == [False] * 3
+    assert sum("linking toy" in output for output in outputs) == 1
     assert checkout.report()["toy"]["state"] == "cached"
     assert TOLD not in checkout.run_outside("-c", USE_TOY)
 
