@@ -1,12 +1,8 @@
 """The hooks that pip calls to install from source (PEP 517 and 660)."""
 
 from importlib.util import find_spec
-from pathlib import Path
 
-from .archives import write_sdist, write_wheel
-from .cli import compile_extensions, parse, reporting_errors
-
-_DEFAULTS = parse(["bdist_wheel"])
+from .cli import main, parse
 
 
 def get_requires_for_build_editable(config_settings: object = None) -> list[str]:
@@ -14,7 +10,7 @@ def get_requires_for_build_editable(config_settings: object = None) -> list[str]
 
 
 def get_requires_for_build_wheel(config_settings: object = None) -> list[str]:
-    if not _DEFAULTS.jit and find_spec("paddle") is None:
+    if not parse(["bdist_wheel"]).jit and find_spec("paddle") is None:
         raise SystemExit(
             "error: paddle-kernels is compiled against your Paddle, and this build sees none. "
             "Install Paddle first, then pass --no-build-isolation to pip. Or set "
@@ -23,20 +19,14 @@ def get_requires_for_build_wheel(config_settings: object = None) -> list[str]:
     return get_requires_for_build_editable()
 
 
-def build_wheel(
-    wheel_directory: str, config_settings: object = None, metadata_directory: str | None = None
-) -> str:
-    with reporting_errors(), compile_extensions(_DEFAULTS) as libraries:
-        return write_wheel(libraries, Path(wheel_directory), _DEFAULTS.build_dir).name
+def build_wheel(wheel_directory: str, *_: object, **__: object) -> str:
+    return main(["bdist_wheel", "--dist-dir", wheel_directory]).name
 
 
-def build_editable(
-    wheel_directory: str, config_settings: object = None, metadata_directory: str | None = None
-) -> str:
+def build_editable(wheel_directory: str, *_: object, **__: object) -> str:
     """Extensions compile on first use, and so follow the checkout as its Python does."""
-    with reporting_errors(), compile_extensions(parse(["bdist_wheel", "--jit"])) as libraries:
-        return write_wheel(libraries, Path(wheel_directory), _DEFAULTS.build_dir, True).name
+    return main(["bdist_wheel", "--jit", "--dist-dir", wheel_directory], editable=True).name
 
 
 def build_sdist(sdist_directory: str, config_settings: object = None) -> str:
-    return write_sdist(Path(sdist_directory), _DEFAULTS.build_dir).name
+    return main(["sdist", "--dist-dir", sdist_directory]).name

@@ -81,10 +81,8 @@ def built(
     records = [target.record(extension) for extension in extensions]
     devices = ", ".join(["CPU", *(f"sm_{sm}" for sm in records[0].architectures)])
     tell(f"Building for Paddle {target.runtime.paddle} ({devices}), {jobs} at a time")
-    for warning in target.warnings(extensions):
-        tell(f"warning: {warning}")
     links = [link_step(extension, target, build_dir) for extension in extensions]
-    with made(links, build_dir, jobs):
+    with made(links, target.warnings(extensions), build_dir, jobs):
         for record, link in zip(records, links, strict=True):
             record.write(build_dir / link.product)
         yield {e: build_dir / link.product for e, link in zip(extensions, links, strict=True)}

@@ -27,8 +27,10 @@ class Step(NamedTuple):
 
 
 @contextmanager
-def made(goals: Iterable[Step], build_dir: Path, jobs: int) -> Iterator[None]:
+def made(goals: Iterable[Step], warnings: list[str], build_dir: Path, jobs: int) -> Iterator[None]:
     """The products stay as they are until the context ends."""
+    for warning in warnings:
+        tell(f"warning: {warning}")
     steps = {step.product: step for goal in goals for step in (*goal.inputs, goal)}.values()
     program = shutil.which("ninja", path=Path(sys.executable).parent) or shutil.which("ninja")
     ninja = [program or str(provide("ninja", "bin/ninja", build_dir)), f"-j{jobs}"]
@@ -47,6 +49,7 @@ def made(goals: Iterable[Step], build_dir: Path, jobs: int) -> Iterator[None]:
 def _write_plan(steps: Iterable[Step], build_dir: Path) -> None:
     # Ninja runs commands in a shell, so that sees our own names alone; xargs reads the arguments.
     plan = "rule run\n  command = xargs --null --arg-file=$out.args nice -n 0\n"
+    plan += "  generator = 1\n"  # Ignores Ninja's log, which another version of it would discard.
     for step in steps:
         (build_dir / f"{step.product}.args").write_bytes(b"\0".join(map(os.fsencode, step.command)))
         plan += f"build {step.product}: run {' '.join(other.product for other in step.inputs)}\n"

@@ -58,11 +58,7 @@ class Cuda:
         if source.match("*_sm90a.cu"):
             codes = ["compute_90a,code=sm_90a"]
         macros = [f"-DPK_{name}={self.features.get(name, False):d}" for name in _FEATURES]
-        return [
-            *(f"-gencode=arch={code}" for code in codes),
-            *macros,
-            f"-DPK_NEWEST_SM={served[-1]}",
-        ]
+        return [*(f"-gencode=arch={c}" for c in codes), *macros, f"-DPK_NEWEST_SM={served[-1]}"]
 
 
 @dataclass(frozen=True)
@@ -151,10 +147,7 @@ def choose_architectures(setting: str, present: Iterable[int]) -> tuple[int, ...
 def keep_servable(wanted: Sequence[int], known: Sequence[int]) -> tuple[tuple[int, ...], list[str]]:
     """The architectures to build, given those that nvcc knows, and a warning for each change."""
     servable = [sm for sm in known if sm >= LEAST_ARCHITECTURE]
-    reasons = (
-        "this nvcc cannot compile for it",
-        f"the kernels need sm_{LEAST_ARCHITECTURE} or newer",
-    )
+    reasons = ("this nvcc cannot compile for it", f"the kernels need sm_{LEAST_ARCHITECTURE}")
     dropped = (sm for sm in wanted if sm not in servable)
     warnings = [f"sm_{sm} is dropped: {reasons[sm < LEAST_ARCHITECTURE]}" for sm in dropped]
     if kept := tuple(sm for sm in wanted if sm in servable):
