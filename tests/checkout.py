@@ -23,7 +23,10 @@ TOYS = (
 
 
 class Checkout:
-    """Its extensions are two toys, so that these tests do not slow down as the suite grows."""
+    """Its extensions are two toys, so that these tests do not slow down as the suite grows.
+
+    They are built with a stand-in for Paddle, until `use_real_paddle` is called.
+    """
 
     def __init__(self, folder):
         self.root, self.site = folder / "my checkout", folder / "site"
@@ -42,14 +45,20 @@ class Checkout:
         compiler.write_text('#!/bin/sh\necho "$@" >> "$COMPILER_LOG"\nexec g++ "$@"\n')
         compiler.chmod(0o755)
         self.log.touch()
-        search = os.pathsep.join([str(self.site), *filter(None, [os.environ.get("PYTHONPATH")])])
+        self.stand_in = folder / "stand-in"
+        self.stand_in.mkdir()
+        shutil.copy(SOURCE_ROOT / "tests/paddle_stand_in.py", self.stand_in / "paddle.py")
+        search = [str(self.site), str(self.stand_in), os.environ.get("PYTHONPATH")]
         self.env = os.environ | {
             **dict.fromkeys(["CC", "CXX"], str(compiler)),
             "COMPILER_LOG": str(self.log),
-            "PYTHONPATH": search,
+            "PYTHONPATH": os.pathsep.join(filter(None, search)),
             "PADDLE_KERNELS_CACHE": str(self.cache),
             "CCACHE_DISABLE": "1",
         }
+
+    def use_real_paddle(self):
+        shutil.rmtree(self.stand_in)
 
     def start(self, *arguments, cwd=None, **env):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}

@@ -14,10 +14,20 @@ from paddle_kernels.builder.process import LOCK_FILE, BuildError, run
 from tests.checkout import USE_INNER, USE_TOY, finish
 
 
+def test_paddle_follows_headers_and_reports_a_broken_binding(checkout):
+    checkout.use_real_paddle()
+    finish(checkout.start_install())
+    before = checkout.installed()
+    checkout.append("toy/methods.h", "#error a broken header\n")
+    assert "#error a broken header" in finish(checkout.start_install(), succeeds=False)
+    assert checkout.installed() == before
+
+
 def test_rebuilds_only_what_changed(checkout):
     assert "This takes about 1 min" in finish(checkout.start_install())
     assert checkout.compiled() == ["architecture.cc", "binding.cc", "cpu.cc", "toy_cpu.cc"]
-    assert "compiling" not in finish(checkout.start_install()).replace("recompiling", "")
+    (checkout.root / "build/.ninja_log").unlink()  # As another version of Ninja does.
+    assert "compiling" not in finish(checkout.start_install())
     assert checkout.compiled() == []
 
     checkout.append("toy/methods.h", "// changed\n")

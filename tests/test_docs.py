@@ -55,6 +55,7 @@ def test_adding_an_operator(checkout, environment):
     shutil.copy(SOURCE_ROOT / "common/cpu/cpu.cc", checkout.root / "common/cpu")
     write_files(page, checkout.root)
     checkout.python = environment
+    checkout.use_real_paddle()
     # Paddle's ABI must win over the user's flags.
     finish(checkout.start_install("softsign", CXXFLAGS="-D_GLIBCXX_USE_CXX11_ABI=0"))
     (checkout.site.parent / "example.py").write_text(program_of(page))

@@ -19,12 +19,13 @@ UNINSTALL = ("-m", "pip", "uninstall", "--yes", "paddle-kernels")
 
 
 class User:
-    def __init__(self, python):
-        self.python, self.folder = python, python.parents[1]
+    def __init__(self, python, search):
+        self.python, self.folder, self.search = python, python.parents[1], str(search)
         self.before = self.files()
 
     def run(self, *arguments, succeeds=True, **env):
-        env = os.environ | {"PYTHONPATH": "", "PADDLE_KERNELS_CACHE": str(self.folder.parent)} | env
+        env = {"PYTHONPATH": self.search, "PADDLE_KERNELS_CACHE": str(self.folder.parent)} | env
+        env = os.environ | env
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         result = subprocess.run([self.python, *arguments], cwd=self.folder, env=env, **options)
         assert (result.returncode == 0) == succeeds, result.stdout
@@ -40,11 +41,12 @@ class User:
 
 
 @pytest.fixture
-def user(environment):
-    return User(environment)
+def user(environment, checkout):
+    return User(environment, checkout.stand_in)
 
 
-def test_wheel(user, tmp_path):
+def test_wheel(user, checkout, tmp_path):
+    checkout.use_real_paddle()
     user.run(SOURCE_ROOT / "setup_ops.py", "bdist_wheel", "--dist-dir", tmp_path / "dist")
     (wheel,) = (tmp_path / "dist").iterdir()
     user.run(*INSTALL, "--no-index", wheel)
