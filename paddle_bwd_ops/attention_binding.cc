@@ -1,14 +1,7 @@
 // The three attention backward operators.
-#include <cstdlib>
-
 #include "common/binding/operator.h"
-#include "ops/attention/attention.h"
 #include "ops/attention/layout.h"
-#if __has_include("paddle/common/flags.h")
-#include "paddle/common/flags.h"
-#else
-#include "paddle/phi/core/flags.h"
-#endif
+#include "ops/attention/settings_binding.h"
 
 // Paddle exports these but ships no header for them. Paddle 2.6 lacks the second.
 namespace paddle::experimental {
@@ -25,14 +18,6 @@ void flashmask_attention_grad(const Tensor& q, const Tensor& k, const Tensor& v,
 
 namespace pk::binding {
 namespace {
-
-// `absent` if this Paddle has no such flag.
-template <typename T>
-T paddle_flag(const char* name, T absent) {
-  const auto& flags = phi::GetExportedFlagInfoMap();
-  const auto found = flags.find(name);
-  return found == flags.end() ? absent : *static_cast<const T*>(found->second.value_ptr);
-}
 
 class Attention {
  public:
@@ -181,19 +166,12 @@ class Attention {
                   "q must be float16 or bfloat16 on the GPU, got float32");
     call_.require(p_.head_size % 8 == 0 && p_.head_size <= 256,
                   "the head size must be a multiple of 8 up to 256 on the GPU, got ", p_.head_size);
-    call_.require_sm80("this", "a tensor-core kernel");
+    read_gpu_settings(call_, p_);
     p_.q = readable_on_gpu(q_);
     p_.k = readable_on_gpu(k_);
     p_.v = readable_on_gpu(v_);
     p_.out = readable_on_gpu(out_);
     p_.dout = readable_on_gpu(dout_);
-    p_.deterministic = paddle_flag("cudnn_deterministic", false);
-    if (const char* sm = std::getenv("PADDLE_KERNELS_ATTENTION_SM")) {
-      const std::string chosen = sm;
-      call_.require(chosen == "80" || chosen == "86",
-                    "PADDLE_KERNELS_ATTENTION_SM must be 80 or 86, got ", chosen);
-      p_.as_sm = std::stoi(chosen);
-    }
   }
 
   Tensors with_our_kernel() {

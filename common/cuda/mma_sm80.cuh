@@ -9,10 +9,11 @@
 namespace pk::cuda {
 
 // One warp's rectangle of a kRows x kColumns product: kRowTiles times 16 rows, by kWidth columns.
-template <int kRows, int kColumns, int kWarps>
+template <int kRows, int kColumns, int kWarps,
+          int kRowTiles_ = (kRows * kColumns / kWarps >= 1024 ? 2 : 1)>
 struct WarpTile {
-  static constexpr int kArea = kRows * kColumns / kWarps;
-  static constexpr int kRowTiles = kArea >= 1024 ? 2 : 1, kWidth = kArea / (kRowTiles * kMmaRows);
+  static constexpr int kRowTiles = kRowTiles_;
+  static constexpr int kWidth = kRows * kColumns / kWarps / (kRowTiles * kMmaRows);
   float sums[kRowTiles][kWidth / 2] = {};
 
   __device__ static int row(int row_tile = 0) {
@@ -23,31 +24,29 @@ struct WarpTile {
   // Adds a b^T. An operand's inner dimension is along its rows, or if transposed down its columns.
   template <typename T, int kInner, bool kTransposedA, bool kTransposedB, typename A, typename B>
   __device__ void add_product(A& a, B& b) {
-    using Atom = std::conditional_t<std::is_same_v<T, Half>, cute::SM80_16x8x16_F32F16F16F32_TN,
-                                    cute::SM80_16x8x16_F32BF16BF16F32_TN>;
     // ldmatrix takes the rows of four 8 x 8 matrices from the four eighths of the warp.
     const int within = lane() % 8, second = lane() / 8 % 2 * 8, third = lane() / 16 * 8;
     const unsigned own_a = kTransposedA ? a.offset(within + third, row() + second)
                                         : a.offset(row() + within + second, third);
-    const unsigned own_b = kTransposedB ? b.offset(within + second, column() + third)
-                                        : b.offset(column() + within + third, second);
 #pragma unroll
     for (int inner = 0; inner < kInner; inner += 16) {
-      uint32_t x[kRowTiles][4], y[4];
+      uint32_t x[kRowTiles][4];
 #pragma unroll
       for (int row_tile = 0; row_tile < kRowTiles; ++row_tile)
         load<kTransposedA>(x[row_tile], a, own_a, row_tile * kMmaRows, inner);
+      add_step<T, kTransposedB>(x, b, inner);
+    }
+  }
+
+  // Adds a b, where `a` is an earlier product's accumulators, rounded.
+  template <typename T, int kElements, typename B>
+  __device__ void add_product(const Pack<T, kElements> (&a)[kRowTiles], B& b) {
 #pragma unroll
-      for (int first = 0; first < kWidth; first += 16) {
-        load<kTransposedB>(y, b, own_b, first, inner);
+    for (int step = 0; step < kElements / 8; ++step) {
+      uint32_t x[kRowTiles][4];
 #pragma unroll
-        for (int i = 0; i < 2 * kRowTiles; ++i) {
-          const uint32_t *left = x[i / 2], *right = y + i % 2 * 2;
-          float* d = sums[i / 2] + first / 2 + i % 2 * 4;
-          Atom::fma(d[0], d[1], d[2], d[3], left[0], left[1], left[2], left[3], right[0], right[1],
-                    d[0], d[1], d[2], d[3]);
-        }
-      }
+      for (int i = 0; i < 4 * kRowTiles; ++i) x[i / 4][i % 4] = a[i / 4].words[4 * step + i % 4];
+      add_step<T, true>(x, b, 16 * step);
     }
   }
 
@@ -65,6 +64,28 @@ struct WarpTile {
   }
 
  private:
+  // For 16 of the inner dimension.
+  template <typename T, bool kTransposedB, typename B>
+  __device__ void add_step(const uint32_t (&x)[kRowTiles][4], B& b, int inner) {
+    using Atom = std::conditional_t<std::is_same_v<T, Half>, cute::SM80_16x8x16_F32F16F16F32_TN,
+                                    cute::SM80_16x8x16_F32BF16BF16F32_TN>;
+    const int within = lane() % 8, second = lane() / 8 % 2 * 8, third = lane() / 16 * 8;
+    const unsigned own = kTransposedB ? b.offset(within + second, column() + third)
+                                      : b.offset(column() + within + third, second);
+#pragma unroll
+    for (int first = 0; first < kWidth; first += 16) {
+      uint32_t y[4];
+      load<kTransposedB>(y, b, own, first, inner);
+#pragma unroll
+      for (int i = 0; i < 2 * kRowTiles; ++i) {
+        const uint32_t *left = x[i / 2], *right = y + i % 2 * 2;
+        float* d = sums[i / 2] + first / 2 + i % 2 * 4;
+        Atom::fma(d[0], d[1], d[2], d[3], left[0], left[1], left[2], left[3], right[0], right[1],
+                  d[0], d[1], d[2], d[3]);
+      }
+    }
+  }
+
   template <bool kTransposed, typename From>
   __device__ static void load(uint32_t (&words)[4], From& tile, unsigned own, int outer,
                               int inner) {

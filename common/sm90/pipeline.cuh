@@ -47,15 +47,24 @@ class Pipeline {
   Barrier full_[kStages], empty_[kStages];
 };
 
-// Ping-pong on named barriers 0 and 1: two warpgroups run a section of their code alternately.
-// What one wrote to shared memory before `pass` is visible to the other's wgmma after `wait`.
-struct PingPong {
+// Warpgroups run a section of their code in turn, each waiting on the named barrier of its number.
+template <int kWarpgroups>
+struct RoundRobin {
   __device__ static void wait(int warpgroup) {
     cutlass::arch::NamedBarrier::sync(2 * kWarpgroupThreads, warpgroup);
   }
   __device__ static void pass(int warpgroup) {
+    const int next = kWarpgroups == 2 ? 1 - warpgroup : (warpgroup + 1) % kWarpgroups;
+    cutlass::arch::NamedBarrier::arrive(2 * kWarpgroupThreads, next);
+  }
+};
+
+// What one warpgroup wrote to shared memory before `pass` is visible to the other's wgmma after
+// `wait`.
+struct PingPong : RoundRobin<2> {
+  __device__ static void pass(int warpgroup) {
     cutlass::arch::fence_view_async_shared();
-    cutlass::arch::NamedBarrier::arrive(2 * kWarpgroupThreads, 1 - warpgroup);
+    RoundRobin::pass(warpgroup);
   }
 };
 

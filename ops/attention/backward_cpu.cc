@@ -1,94 +1,128 @@
-// The attention backward on the CPU. A task is one key head of one batch row, so it alone writes
-// its gradients. It keeps one query head in fp32 and visits every pair of a key and a query that
-// is not masked; vectors run across the features.
-#include <algorithm>
-#include <cmath>
+// The attention backward on the CPU (README.md has the formulas). A task is one key head of one
+// sequence, so it alone writes its gradients. It keeps dk and dv in fp32 while it takes each tile
+// of queries through the blocks of keys that they see.
+#include <vector>
 
-#include "common/cpu/cpu.h"
-#include "common/functions.h"
-#include "ops/attention/mask.h"
+#include "ops/attention/query_tile_cpu.h"
 #include "ops/attention/valid_dtypes.h"
 
-namespace pk::cpu {
+namespace pk::attention {
 namespace {
 
-template <typename Term>
-float sum_over(int64_t count, const Term& term) {
-  float sum = 0;
-#pragma omp simd reduction(+ : sum)
-  for (int64_t i = 0; i < count; ++i) sum += term(i);
-  return sum;
+struct Scratch {
+  Scratch(const pk_attention_params& p, Workspace& workspace)
+      : size(in_whole_vectors(p.head_size)), value_size(in_whole_vectors(p.value_size)) {
+    for (float** each : {&q, &q_rows, &dq}) *each = workspace.take(kTileRows * size);
+    for (float** each : {&dout, &dout_rows, &out}) *each = workspace.take(kTileRows * value_size);
+    for (float** each : {&weights, &ds, &tangents}) *each = workspace.take(kBlockScores);
+    k = workspace.take(kBlockKeys * size), v = workspace.take(kBlockKeys * value_size);
+    dk = workspace.take(p.keys * size), dv = workspace.take(p.keys * value_size);
+  }
+
+  int64_t size, value_size;             // The pitches of the next four.
+  float *q_rows, *dout_rows, *dk, *dv;  // (token, feature)
+  float *q, *dq, *dout, *out;           // (feature, row)
+  float *weights, *ds, *tangents, *k, *v;
+};
+
+void transpose(const QueryTile& tile, const float* from, int64_t size, float* to, int64_t pitch) {
+  for (int64_t row = 0; row < tile.rows; ++row) {
+    for (int64_t i = 0; i < pitch; ++i)
+      to[row * pitch + i] = i < size ? from[i * tile.width + row] : 0;
+  }
 }
 
-void add_scaled(float* to, float factor, const float* from, int64_t count) {
+void tile_backward(QueryTile& tile, const Scratch& s) {
+  const pk_attention_params& p = tile.p;
+  const int64_t width = tile.width, rows = tile.rows, batch = tile.sequence.batch;
+  tile.load_transposed(p.q, p.head_size, s.q);
+  tile.load_transposed(p.dout, p.value_size, s.dout);
+  tile.load_transposed(p.out, p.value_size, s.out);
+  transpose(tile, s.q, p.head_size, s.q_rows, s.size);
+  transpose(tile, s.dout, p.value_size, s.dout_rows, s.value_size);
+  std::fill_n(s.dq, p.head_size * width, 0.f);
+  float lse[kTileRows] = {}, delta[kTileRows] = {};
+  for (int64_t i = 0; i < p.value_size * width; i += width) {
+    for (int64_t row = 0; row < width; ++row) delta[row] += s.dout[i + row] * s.out[i + row];
+  }
+  for (int64_t row = 0; row < rows; ++row) {
+    lse[row] = read(p.lse, batch, tile.head_of(row), tile.query_of(row));
+    delta[row] -= read_or_zero(p.dlse, batch, tile.head_of(row), tile.query_of(row));
+  }
+
+  tile.for_each_block(s.k, s.v, [&](int64_t first_key, int64_t keys) {
+    const int64_t count = keys * width;
+    const float scale = p.softmax_scale;
+    tile.find_scores(s.k, s.q, keys, s.weights, s.tangents);
+    std::fill_n(s.ds, count, 0.f);
+    Product{s.ds, s.v, s.dout, keys, p.value_size, width, p.value_size, 1}.add();
+    if (p.dropout) tile.apply_dropout(first_key, keys, s.ds);
+    for (int64_t i = 0; i < count; i += width) {
+      float *weights = s.weights + i, *ds = s.ds + i;
 #pragma omp simd
-  for (int64_t i = 0; i < count; ++i) to[i] += factor * from[i];
-}
-
-int64_t scratch_floats(const pk_attention_params& p) {
-  return 4 * (p.keys + p.queries) * p.head_size + p.queries;
-}
-
-void key_head_backward(const pk_attention_params& p, int64_t b, int64_t key_head, float* scratch) {
-  const int64_t size = p.head_size, per_keys = p.keys * size, per_queries = p.queries * size;
-  float *k = scratch, *v = k + per_keys, *dk = v + per_keys, *dv = dk + per_keys;
-  float *q = dv + per_keys, *dout = q + per_queries, *dq = dout + per_queries;
-  float *out = dq + per_queries, *lse = out + per_queries;
-  const auto matrix = [&](const pk_tensor& tensor, int64_t head, int64_t rows) {
-    return Window{tensor,          offset(tensor, b, 0, head), rows, tensor.stride[1], size,
-                  tensor.stride[3]};
-  };
-  const float scale = 1 / std::sqrt(static_cast<float>(size));
-  load(matrix(p.k, key_head, p.keys), k, size);
-  load(matrix(p.v, key_head, p.keys), v, size);
-  std::fill_n(dk, 2 * per_keys, 0.f);
-
-  const int64_t sharing = p.heads / p.key_heads;
-  for (int64_t head = key_head * sharing; head < (key_head + 1) * sharing; ++head) {
-    load(matrix(p.q, head, p.queries), q, size);
-    load(matrix(p.dout, head, p.queries), dout, size);
-    load(matrix(p.out, head, p.queries), out, size);
-    load(line(p.lse, 2, p.queries, b, head), lse);
-    std::fill_n(dq, per_queries, 0.f);
-    for (int64_t j = 0; j < p.keys; ++j) {
-      const auto hidden = attention::hidden_queries(p, b, head, j);
-      for (int64_t i = p.causal ? j : 0; i < p.queries; ++i) {
-        const float mask = read_or_zero(p.mask, b, head, i, j);
-        if (hidden.contains(i) || mask == -INFINITY || std::abs(lse[i]) >= attention::kMaskedRowLse)
-          continue;
-        const float score = mask + scale * sum_over(size, [&](int64_t f) {
-                                     return q[i * size + f] * k[j * size + f];
-                                   });
-        const float weight = power_of_two((score - lse[i]) * kLog2E);
-        const float ds = weight * scale * sum_over(size, [&](int64_t f) {
-                           return dout[i * size + f] * (v[j * size + f] - out[i * size + f]);
-                         });
-        add_scaled(dq + i * size, ds, k + j * size, size);
-        add_scaled(dk + j * size, ds, q + i * size, size);
-        add_scaled(dv + j * size, weight, dout + i * size, size);
+      for (int64_t row = 0; row < width; ++row) {
+        const bool is_hidden = (weights[row] == -INFINITY) | (std::abs(lse[row]) >= kMaskedRowLse);
+        const float weight = power_of_two((weights[row] - lse[row]) * kLog2E);
+        weights[row] = is_hidden ? 0 : weight;
+        ds[row] = is_hidden ? 0 : weight * (ds[row] - delta[row]);
       }
     }
-    store(matrix(p.dq, head, p.queries), dq, size);
+    for (int64_t row = 0; p.dmask.data && row < rows; ++row) {
+      float* to = address<float>(p.dmask, batch, tile.head_of(row), tile.query_of(row), first_key);
+      for (int64_t key = 0; key < keys; ++key)
+        to[key * p.dmask.stride[3]] = s.ds[key * width + row];
+    }
+    if (p.softcap) {
+      for (int64_t i = 0; i < count; ++i)
+        s.ds[i] = s.ds[i] == 0 ? 0 : s.ds[i] * (1 - s.tangents[i] * s.tangents[i]);
+    }
+    for (int64_t i = 0; i < count; ++i) s.ds[i] *= scale;
+    if (p.dropout) tile.apply_dropout(first_key, keys, s.weights);
+
+    const int64_t own = first_key - tile.sequence.first_key;
+    float *dk = s.dk + own * s.size, *dv = s.dv + own * s.value_size;
+    tile.add_weighted({s.dq, s.k, s.ds, p.head_size, keys, width, 1, p.head_size}, s.k,
+                      keys * p.head_size);
+    tile.add_weighted({dk, s.ds, s.q_rows, keys, rows, s.size, width, 1}, s.q_rows, rows * s.size);
+    tile.add_weighted({dv, s.weights, s.dout_rows, keys, rows, s.value_size, width, 1}, s.dout_rows,
+                      rows * s.value_size);
+  });
+  tile.store_transposed(p.dq, p.head_size, s.dq);
+}
+
+void key_head_backward(const pk_attention_params& p, const Sequence& sequence, int64_t key_head,
+                       const Scratch& s) {
+  const int64_t first = sequence.first_key, keys = sequence.end_of_cache - first;
+  const int64_t group = p.heads / p.key_heads, step = QueryTile::heads_for(p, sequence);
+  std::fill_n(s.dk, keys * s.size, 0.f);
+  std::fill_n(s.dv, keys * s.value_size, 0.f);
+  for (int64_t head = key_head * group; head < (key_head + 1) * group; head += step) {
+    for (int64_t query = sequence.first_query; query < sequence.end_query; query += kTileRows) {
+      QueryTile tile(p, sequence, head, query);
+      tile_backward(tile, s);
+    }
   }
-  store(matrix(p.dk, key_head, p.keys), dk, size);
-  store(matrix(p.dv, key_head, p.keys), dv, size);
+  store(tokens_of(p.dk, sequence.batch, key_head, first, keys, p.head_size), s.dk, s.size);
+  store(tokens_of(p.dv, sequence.batch, key_head, first, keys, p.value_size), s.dv, s.value_size);
 }
 
 }  // namespace
 
 PK_EXPORT int pk_attention_backward_cpu(const pk_attention_params* params, pk_launch* launch) {
   if (!has_valid_dtypes(*params)) return PK_UNSUPPORTED_DTYPE;
-  const pk_attention_params& p = *params;
-  const int64_t tasks = p.batch * p.key_heads;
+  const pk_attention_params p = with_defaults(*params);
+  const int64_t tasks = sequence_count(p) * p.key_heads;
   const int workers = worker_count(tasks, 5 * p.batch * p.heads * p.queries * p.keys * p.head_size);
   Workspace workspace(launch);
-  float* scratch = workspace.take(workers * scratch_floats(p));
+  std::vector<Scratch> scratch;
+  for (int worker = 0; worker < workers; ++worker) scratch.emplace_back(p, workspace);
   if (!workspace.fits()) return PK_NEEDS_WORKSPACE;
+  const bool in_order = all_in_order(p);
   parallel_for(tasks, workers, [&](int64_t task, int worker) {
-    key_head_backward(p, task / p.key_heads, task % p.key_heads,
-                      scratch + worker * scratch_floats(p));
+    key_head_backward(p, sequence_of<int64_t>(p, task / p.key_heads, in_order), task % p.key_heads,
+                      scratch[worker]);
   });
   return PK_OK;
 }
 
-}  // namespace pk::cpu
+}  // namespace pk::attention

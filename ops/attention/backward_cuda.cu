@@ -6,7 +6,8 @@
 #include "common/cuda/pack.cuh"
 #include "common/functions.h"
 #include "ops/attention/backward_problem.cuh"
-#include "ops/attention/layout.h"
+#include "ops/attention/device.cuh"
+#include "ops/attention/staging.cuh"
 #include "ops/attention/valid_dtypes.h"
 
 namespace pk::attention {
@@ -23,6 +24,27 @@ __device__ void split(float value, BFloat16* terms) {
   }
 }
 
+// The queries or the keys, and how the rows of their tiles map to them.
+struct TokenAxis {
+  SequenceTable table;
+  int tokens, tile_size;
+  bool of_keys;
+
+  // A row's token, and the end of its sequence's.
+  __device__ Interval<int> token_of(int row) const {
+    if (!table.data) return {row, tokens};
+    const auto first = of_keys ? &Sequence::first_key : &Sequence::first_query;
+    const int own = table.index_at(row / tile_size, tile_size, first);
+    const Sequence& sequence = table.data[own];
+    return {row + table.shift(own, tile_size, first),
+            of_keys ? sequence.end_of_cache : sequence.end_query};
+  }
+};
+
+PK_INLINE TokenAxis query_axis(const Problem& p) {
+  return {p.table, int(p.queries), p.tile_queries};
+}
+
 // A block owns one row tile of one head, with 8 lanes to a query. It writes their row terms, and
 // clears their dq accumulator and semaphores.
 template <typename T>
@@ -30,12 +52,14 @@ __global__ __launch_bounds__(kPrepareThreads) void prepare_kernel(const Problem 
   const unsigned heads = p.heads, row_tiles = p.dq_accumulator.row_tiles;
   const int head = blockIdx.x % heads, row_tile = blockIdx.x / heads % row_tiles;
   const int batch = blockIdx.x / heads / row_tiles, head_index = p.head_index(batch, head);
-  const int row = threadIdx.x / kRowLanes, query = row_tile * kMmaRows + row;
+  const int row = row_tile * kMmaRows + threadIdx.x / kRowLanes;
+  const auto [query, end] = query_axis(p).token_of(row);
   float delta = 0, lse = INFINITY;
-  if (query < p.queries) {
+  if (query < end) {
     lse = *address<float>(p.lse, batch, head, query);
+    if (threadIdx.x % kRowLanes == 0) delta = -read_or_zero(p.dlse, batch, head, query);
 #pragma unroll 2
-    for (int feature = threadIdx.x % kRowLanes * 8; feature < p.head_size; feature += kSlab) {
+    for (int feature = threadIdx.x % kRowLanes * 8; feature < p.value_size; feature += kSlab) {
       const auto out = Pack<T, 8>::load(address<T>(p.out, batch, query, head) + feature);
       const auto dout = Pack<T, 8>::load(address<T>(p.dout, batch, query, head) + feature);
 #pragma unroll
@@ -53,7 +77,7 @@ __global__ __launch_bounds__(kPrepareThreads) void prepare_kernel(const Problem 
     split(fully_masked ? -1e30f : -lse / p.scale,
           row_terms.lse);  // Infinity times a zero would be NaN.
     split(fully_masked ? 0 : -delta, row_terms.delta);
-    *reinterpret_cast<uint4*>(p.terms_of(head_index, query)) = bit_cast<uint4>(row_terms);
+    *reinterpret_cast<uint4*>(p.terms_of(head_index, row)) = bit_cast<uint4>(row_terms);
   }
   if (p.deterministic && row_tile < p.tiles && threadIdx.x < kMostReducers)
     p.semaphores[(int64_t{head_index} * p.tiles + row_tile) * kMostReducers + threadIdx.x] = 0;
@@ -63,7 +87,8 @@ __global__ __launch_bounds__(kPrepareThreads) void prepare_kernel(const Problem 
 struct Conversion {
   Accumulator sums;
   pk_tensor gradient;
-  int heads, rows, head_size, parts;
+  TokenAxis axis;
+  int heads, parts;
   float factor;
   bool by_lane;
 };
@@ -78,6 +103,7 @@ __global__ void convert_kernel(const Conversion c) {
   const int row = threadIdx.x % 8, feature = threadIdx.x / 8 * 8;
   const float* from =
       c.sums.fragment((int64_t{batch} * heads + head) * c.parts, row_tile * kMmaRows, feature);
+  const auto [token, end] = c.axis.token_of(row_tile * kMmaRows + row);
   float totals[4][4] = {};
   for (int part = 0; part < c.parts; ++part, from += c.sums.floats_per_head()) {
 #pragma unroll
@@ -95,38 +121,33 @@ __global__ void convert_kernel(const Conversion c) {
       const int lane = i / 2, element = 2 * half + i % 2;
       values[i] = c.factor * (c.by_lane ? totals[lane][element] : totals[element][lane]);
     }
-    if (const int at = row_tile * kMmaRows + 8 * half + row; at < c.rows)
+    if (const int at = token + 8 * half; at < end)
       Pack<T, 8>::rounded(values).store(address<T>(c.gradient, batch, at, head) + feature);
   }
 }
 
 template <typename T>
-int convert(const Problem& p, const Accumulator& sums, const pk_tensor& gradient, int heads,
-            int rows, int parts, float factor, const pk_launch* context) {
-  const int head_size = p.head_size;
-  return launch(convert_kernel<T>, {p.batch * heads * sums.row_tiles, unsigned(head_size)}, context,
-                {sums, gradient, heads, rows, head_size, parts, factor, p.by_lane});
+int convert(const Problem& p, const Conversion& conversion, unsigned size,
+            const pk_launch* context) {
+  const int64_t blocks = p.batch * conversion.heads * conversion.sums.row_tiles;
+  return launch(convert_kernel<T>, {blocks, size}, context, conversion);
 }
 
 Kernel choose_kernel(const pk_attention_params& p) {
 #if PK_WGMMA
-  const bool hopper = device_attribute(cudaDevAttrComputeCapabilityMajor) == 9;
-  if (hopper && !p.as_sm && p.head_size <= 2 * kSlab) return wgmma_kernel(p);
+  if (uses_hopper(p) && !has_extras(p)) {
+    if (std::max(p.head_size, p.value_size) <= 2 * kSlab) return wgmma_kernel(p);
+    if (p.as_sm == 90) return wide_wgmma_kernel(p);
+  }
 #endif
   const int present = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
-  const int imitated = p.as_sm == 80 ? kSm80SharedBytes : kSm86SharedBytes;
+  const int imitated = p.as_sm == 86 ? kSm86SharedBytes : kSm80SharedBytes;
   return mma_kernel(p, p.as_sm ? std::min(present, imitated) : present);
 }
 
 Problem divide(const pk_attention_params& params, const Kernel& kernel) {
-  Problem p{params};
-  p.tile_queries = kernel.tile_queries;
-  p.block_keys = kernel.block_keys;
+  Problem p(params, kernel.tile_queries, kernel.block_keys);
   p.by_lane = kernel.by_lane;
-  p.tiles = ceil_div(p.queries, p.tile_queries);
-  p.blocks = ceil_div(p.keys, p.block_keys);
-  p.scale = 1 / std::sqrt(static_cast<float>(p.head_size));
-  p.scale_in_base_2 = p.scale * kLog2E;
 
   // Causal jobs average half the longest, so it takes two for each multiprocessor to even them out.
   const int64_t enough_jobs = 2 * multiprocessor_count();
@@ -140,84 +161,80 @@ Problem divide(const pk_attention_params& params, const Kernel& kernel) {
   p.splits_per_batch = p.key_heads * p.splits;
   p.head_splits = p.batch * p.splits_per_batch;
   p.section_splits = lesser(p.head_splits, ceil_div(enough_jobs, p.blocks));
-
-  const int plans_per_batch = p.mask.stride[1] ? p.heads : p.row_bounds.data ? p.bound_heads : 1;
-  p.plan_heads = p.heads / plans_per_batch;
-  p.plan_batch_stride = p.mask.stride[0] || p.row_bounds.stride[0] ? plans_per_batch : 0;
-  p.plans = p.plan_batch_stride ? p.batch * plans_per_batch : plans_per_batch;
   return p;
 }
 
-bool lay_out(Problem& p, int slabs, pk_launch* context) {
-  Workspace workspace(context);
+void lay_out(Problem& p, int slabs, Workspace& workspace) {
   const auto sums = [&](int64_t heads, int rows) {
     Accumulator result{nullptr, rows / kMmaRows, slabs};
     result.data = workspace.take(heads * result.floats_per_head());
     return result;
   };
-  const int64_t heads = p.batch * p.heads, blocks = int64_t{p.plans} * p.blocks;
+  const int64_t heads = p.batch * p.heads;
   p.dq_accumulator = sums(heads, p.tiles * p.tile_queries);
   p.dk_accumulator = sums(p.splits > 1 ? p.head_splits : 0, p.blocks * p.block_keys);
   p.dv_accumulator = sums(p.splits > 1 ? p.head_splits : 0, p.blocks * p.block_keys);
   p.row_terms = workspace.take<RowTerms>(heads * p.tiles * p.tile_queries);
-  p.hidden = workspace.take<Ranges>(blocks * p.block_keys);
-  p.block_plans = workspace.take<BlockPlan>(blocks);
+  p.lay_out_table(workspace);
+  p.lay_out_plans(workspace);
+  p.spans = workspace.take<Span>(int64_t{p.plans} * p.blocks);
   p.jobs_taken = workspace.take<int>(1);
   p.semaphores = workspace.take<int>(p.deterministic ? heads * p.tiles * kMostReducers : 0);
-  return workspace.fits();
 }
 
 template <typename T>
-int run(const pk_attention_params& params, pk_launch* context) {
-  const Kernel kernel = choose_kernel(params);
-  Problem p = divide(params, kernel);
-  if (!lay_out(p, kernel.slabs, context)) return PK_NEEDS_WORKSPACE;
+int run(const Problem& p, const Kernel& kernel, const pk_launch* context) {
+  PK_RETURN_IF_FAILED(list_sequences(p, context));
   PK_RETURN_IF_FAILED(plan_blocks(p, context));
   PK_RETURN_IF_FAILED(launch(prepare_kernel<T>,
                              {p.batch * p.heads * p.dq_accumulator.row_tiles, kPrepareThreads},
                              context, p));
   PK_RETURN_IF_FAILED(kernel.launch(p, context));
-  PK_RETURN_IF_FAILED(
-      convert<T>(p, p.dq_accumulator, p.dq, p.heads, p.queries, 1, p.scale, context));
+  const Conversion dq{p.dq_accumulator, p.dq, query_axis(p), int(p.heads), 1, p.scale, p.by_lane};
+  PK_RETURN_IF_FAILED(convert<T>(p, dq, p.head_size, context));
   if (p.splits == 1) return PK_OK;
-  PK_RETURN_IF_FAILED(
-      convert<T>(p, p.dk_accumulator, p.dk, p.key_heads, p.keys, p.splits, p.scale, context));
-  return convert<T>(p, p.dv_accumulator, p.dv, p.key_heads, p.keys, p.splits, 1, context);
+  const TokenAxis keys{p.table, int(p.keys), p.block_keys, true};
+  const Conversion dk{p.dk_accumulator, p.dk, keys, int(p.key_heads), p.splits, p.scale, p.by_lane};
+  const Conversion dv{p.dv_accumulator, p.dv, keys, int(p.key_heads), p.splits, 1, p.by_lane};
+  PK_RETURN_IF_FAILED(convert<T>(p, dk, p.head_size, context));
+  return convert<T>(p, dv, p.value_size, context);
 }
 
-int clear(const pk_attention_params& p, pk_tensor gradient, int64_t rows, int64_t heads,
-          const pk_launch* context) {
-  const int64_t size = p.head_size;
-  return for_each(p.batch * rows * heads * size, context, [=] __device__(int64_t i) {
-    write(0, gradient, i / size / heads / rows, i / size / heads % rows, i / size % heads,
-          i % size);
-  });
+int clear_gradients(const pk_attention_params& p, const pk_launch* context) {
+  PK_RETURN_IF_FAILED(
+      copy_features({}, 0, p.dq, p.head_size, p.batch, p.queries, p.heads, context));
+  PK_RETURN_IF_FAILED(
+      copy_features({}, 0, p.dk, p.head_size, p.batch, p.keys, p.key_heads, context));
+  return copy_features({}, 0, p.dv, p.value_size, p.batch, p.keys, p.key_heads, context);
 }
 
 }  // namespace
 
 PK_EXPORT int pk_attention_backward_cuda(const pk_attention_params* params, pk_launch* launch) {
   if (!has_valid_dtypes(*params)) return PK_UNSUPPORTED_DTYPE;
-  const pk_attention_params& p = *params;
-  if (p.batch * p.heads * p.head_size == 0 || p.queries == 0 || p.keys == 0) {
-    PK_RETURN_IF_FAILED(clear(p, p.dq, p.queries, p.heads, launch));
-    PK_RETURN_IF_FAILED(clear(p, p.dk, p.keys, p.key_heads, launch));
-    return clear(p, p.dv, p.keys, p.key_heads, launch);
-  }
-  const int64_t longest =
-      std::max(p.queries, p.keys) + 128;  // Rows and row tiles are counted in int.
-  if (p.head_size % 8 || p.head_size > 256 || longest > INT_MAX ||
-      p.batch * p.heads * (longest / kMmaRows) > INT_MAX) {
-    return PK_UNSUPPORTED_LAYOUT;
-  }
-  for (const pk_tensor* tensor : {&p.q, &p.k, &p.v, &p.out, &p.dout, &p.dq, &p.dk, &p.dv}) {
-    if (tensor->dtype != p.q.dtype) return PK_UNSUPPORTED_DTYPE;
-    if (!has_gpu_layout(*tensor)) return PK_UNSUPPORTED_LAYOUT;
-  }
-  if (PK_NEWEST_SM < 80 || device_attribute(cudaDevAttrComputeCapabilityMajor) < 8)
-    return cudaErrorNoKernelImageForDevice;
-  if (p.q.dtype == PK_FLOAT16) return run<Half>(p, launch);
-  return p.q.dtype == PK_BFLOAT16 ? run<BFloat16>(p, launch) : PK_UNSUPPORTED_DTYPE;
+  using Params = pk_attention_params;
+  const Params given = with_defaults(*params);
+  if (given.batch * given.heads * given.head_size == 0 || given.queries == 0 || given.keys == 0)
+    return clear_gradients(given, launch);
+  PK_RETURN_IF_FAILED(gpu_status(given));
+  Workspace workspace(launch);
+  const Staging staging(given,
+                        {{&Params::q, given.queries, given.heads, given.head_size},
+                         {&Params::k, given.keys, given.key_heads, given.head_size},
+                         {&Params::v, given.keys, given.key_heads, given.value_size},
+                         {&Params::out, given.queries, given.heads, given.value_size},
+                         {&Params::dout, given.queries, given.heads, given.value_size},
+                         {&Params::dq, given.queries, given.heads, given.head_size, true},
+                         {&Params::dk, given.keys, given.key_heads, given.head_size, true},
+                         {&Params::dv, given.keys, given.key_heads, given.value_size, true}},
+                        workspace);
+  const Kernel kernel = choose_kernel(staging.params);
+  Problem p = divide(staging.params, kernel);
+  lay_out(p, kernel.slabs, workspace);
+  if (!workspace.fits()) return PK_NEEDS_WORKSPACE;
+  PK_RETURN_IF_FAILED(staging.copy_in(launch));
+  PK_RETURN_IF_FAILED((p.q.dtype == PK_FLOAT16 ? run<Half> : run<BFloat16>)(p, kernel, launch));
+  return staging.copy_out(launch);
 }
 
 }  // namespace pk::attention

@@ -10,13 +10,6 @@
 
 namespace pk::attention {
 
-// Bit i says whether `first + i` is in one of the ranges.
-__device__ inline uint32_t bits_of(const Ranges& ranges, int first) {
-  const auto from = [&](int index) { return __funnelshift_lc(0, ~0u, max(index - first, 0)); };
-  return (from(ranges.begin[0]) & ~from(ranges.end[0])) |
-         (from(ranges.begin[1]) & ~from(ranges.end[1]));
-}
-
 template <typename M, int kCount>
 __device__ void load_mask(float (&scores)[kCount], const Problem& p, int batch, int head, int key,
                           int query) {
@@ -25,25 +18,36 @@ __device__ void load_mask(float (&scores)[kCount], const Problem& p, int batch, 
   for (int i = 0; i < kCount; ++i) {
     const int row = min(query + i / 4 * 8 + i % 2, int(p.queries) - 1);
     const int column = min(key + i / 2 % 2 * 8, int(p.keys) - 1);
-    scores[i] = to_float(*address<M>(p.mask, batch, head, row, column)) * unscale;
+    const M element = *address<M>(p.mask, batch, head, row, column);
+    if constexpr (std::is_same_v<M, uint8_t>) {
+      scores[i] = mask_term(element);
+    } else {
+      scores[i] = to_float(element) * unscale;
+    }
   }
 }
 
 // Starts a row tile's q k^T from the mask's terms, so that the product's accumulation applies them.
-template <int kCount>
+template <bool kGeneral, int kCount>
 __device__ void start_from_mask(float (&scores)[kCount], const Problem& p, int batch, int head,
-                                int plan, int first_key, int first_query) {
+                                int plan, const Span& span, int first_key, int first_query) {
   const int key = first_key + lane() / 4, query = first_query + lane() % 4 * 2;
   const Ranges* own = p.hidden + int64_t{plan} * p.blocks * p.block_keys + key;
   const Ranges hidden[2] = {own[0], own[8]};
+  const auto load = [&](auto type) {
+    load_mask<decltype(type)>(scores, p, batch, head, key + span.key_shift,
+                              query + span.query_shift);
+  };
   if (!p.mask.data) {
     for (float& score : scores) score = 0;
+  } else if (kGeneral && p.mask.dtype == PK_UINT8) {
+    load(uint8_t{});
   } else if (p.mask.dtype == PK_FLOAT32) {
-    load_mask<float>(scores, p, batch, head, key, query);
+    load(float{});
   } else if (p.mask.dtype == PK_FLOAT16) {
-    load_mask<Half>(scores, p, batch, head, key, query);
+    load(Half{});
   } else {
-    load_mask<BFloat16>(scores, p, batch, head, key, query);
+    load(BFloat16{});
   }
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
@@ -67,7 +71,7 @@ __device__ void to_weights(float (&scores)[kCount], const Problem& p) {
   for (int i = 0; i < kCount; ++i) scores[i] = power_of_two(scores[i] * p.scale_in_base_2);
 }
 
-// Leaves out the factor 1 / sqrt(head_size), which dq and dk get at the end.
+// Leaves out the scale, which dq and dk get at the end.
 template <int kCount>
 __device__ void to_score_gradients(float (&products)[kCount], const float (&weights)[kCount]) {
 #pragma unroll
@@ -78,8 +82,8 @@ __device__ void to_score_gradients(float (&products)[kCount], const float (&weig
 // part.
 template <typename T, bool kByLane, int kCount>
 __device__ void store_row_tile(const float (&row_tile)[kCount], float factor, const Problem& p,
-                               const pk_tensor& gradient, const Accumulator& sums, Job job,
-                               int first_key, int first_feature) {
+                               const pk_tensor& gradient, int64_t size, const Accumulator& sums,
+                               Job job, const Span& span, int first_key, int first_feature) {
   if (p.splits > 1) {
 #pragma unroll
     for (int i = 0; i < kCount; i += 4) {
@@ -94,7 +98,7 @@ __device__ void store_row_tile(const float (&row_tile)[kCount], float factor, co
   }
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int key = first_key + lane() / 4 + 8 * half;
+    const int key = first_key + span.key_shift + lane() / 4 + 8 * half;
     T* row = address<T>(gradient, p.batch_of(job), key, p.key_head_of(job));
 #pragma unroll
     for (int first = 0; first < kCount; first += 16) {
@@ -105,7 +109,7 @@ __device__ void store_row_tile(const float (&row_tile)[kCount], float factor, co
       auto pack = Pack<T, 8>::rounded(values);
       transpose_in_fours(pack.words);
       const int feature = first_feature + 2 * first + lane() % 4 * 8;
-      if (key < p.keys && feature < p.head_size) pack.store(row + feature);
+      if (key < span.end_of_cache && feature < size) pack.store(row + feature);
     }
   }
 }

@@ -6,34 +6,11 @@
 // split among several, whose dk and dv are added up afterwards.
 #pragma once
 
-#include "common/cuda/launch.cuh"
-#include "common/cuda/tile.cuh"
-#include "ops/attention/mask.h"
+#include "ops/attention/plan.cuh"
 
 namespace pk::attention {
 
-using namespace pk::cuda;
-using Ranges = TwoRanges<int>;
-
-constexpr int kSlab = kSwizzleBytes / 2;  // Features are padded to a Tile's slabs.
-constexpr int kMostKeys = 128;            // In a block of keys.
-constexpr int kMostReducers = 8;          // The parts of a tile's dq that are added independently.
-
-// In tiles of queries.
-struct BlockPlan {
-  Ranges skipped;  // No key of the block is seen. At least one tile is always left.
-  Ranges masked;   // Some score may be hidden or have a term added.
-};
-
-// The tile to visit after `tile`, or a negative number.
-__device__ inline int next_tile(const Ranges& skipped, int tile) {
-  --tile;
-#pragma unroll
-  for (int range : {0, 1, 0}) {  // Leaving either range may lead into the other.
-    if (skipped.in_range(range, tile)) tile = skipped.begin[range] - 1;
-  }
-  return tile;
-}
+constexpr int kMostReducers = 8;  // The parts of a tile's dq that are added independently.
 
 // An fp32 matrix for each of several heads, stored as (head, slab, row tile, fragment), so that a
 // warp writes its accumulators as they are. A fragment is (lane, 4) if `by_lane`, and else (4,
@@ -52,7 +29,7 @@ struct Accumulator {
   }
 };
 
-// What a query adds to its q k^T and dout v^T: -lse * sqrt(head_size), and -delta = -(dout . out).
+// What a query adds to its q k^T and dout v^T: -lse / scale, and -delta = dlse - dout . out.
 // Each is the sum of three bf16 terms and a zero, so that one more step of the product can add it.
 // Reading them into registers would wait behind the products' own use of shared memory.
 struct alignas(16) RowTerms {
@@ -64,19 +41,15 @@ struct Job {
   int block;
 };
 
-struct Problem : pk_attention_params {
-  int tile_queries, block_keys, tiles, blocks;
+struct Problem : Tiling {
+  using Tiling::Tiling;
+
   int splits, job_heads, splits_per_batch, head_splits, section_splits;
-  int plan_heads, plan_batch_stride, plans;  // `plan_heads` consecutive heads share a plan.
-  float scale, scale_in_base_2;
   bool by_lane;
 
   RowTerms* row_terms;                         // (batch, heads, query)
-  Ranges* hidden;                              // (plan, key), in queries
-  BlockPlan* block_plans;                      // (plan, block)
   Accumulator dq_accumulator;                  // For each (batch, head).
   Accumulator dk_accumulator, dv_accumulator;  // For each head split, if splits > 1.
-  int* jobs_taken;
   int* semaphores;  // (batch, heads, tile, reducer): 1 + the block that added last, if
                     // deterministic.
 
@@ -100,11 +73,10 @@ struct Problem : pk_attention_params {
   __device__ int key_head_of(Job job) const {
     return unsigned(job.head_split) % splits_per_batch / splits;
   }
-  __device__ int plan_of(int batch, int head) const {
-    return batch * plan_batch_stride + unsigned(head) / plan_heads;
-  }
-  __device__ const BlockPlan& block_plan(int plan, int block) const {
-    return block_plans[int64_t{plan} * blocks + block];
+  template <bool kGeneral>
+  __device__ Span span_of(Job job) const {
+    if constexpr (!kGeneral) return {0, 0, int(keys), int(keys), int(queries)};
+    return spans[int64_t{plan_of(batch_of(job), 0)} * blocks + job.block];
   }
   __device__ int head_index(int batch, int head) const { return batch * int(heads) + head; }
   __device__ RowTerms* terms_of(int head_index, int query) const {
@@ -119,10 +91,18 @@ struct Kernel {
   int (*launch)(const Problem&, const pk_launch*);
 };
 
-Kernel wgmma_kernel(const pk_attention_params& p);  // For head sizes up to 128.
-Kernel mma_kernel(const pk_attention_params& p, int shared_bytes);
+// The general kernels also serve these. The others are compiled without, to keep their registers.
+PK_INLINE bool has_extras(const pk_attention_params& p) {
+  return p.softcap || p.dropout || p.dmask.data;
+}
+inline bool is_general(const pk_attention_params& p) {
+  return is_packed(p) || p.key_lengths.data || (p.mask.data && p.mask.dtype == PK_UINT8) ||
+         has_extras(p);
+}
 
-// Fills `hidden` and `block_plans`.
-int plan_blocks(const Problem& p, const pk_launch* context);
+// These two are for sizes up to 128 and above it, without the extras.
+Kernel wgmma_kernel(const pk_attention_params& p);
+Kernel wide_wgmma_kernel(const pk_attention_params& p);
+Kernel mma_kernel(const pk_attention_params& p, int shared_bytes);
 
 }  // namespace pk::attention

@@ -32,4 +32,11 @@ __device__ inline void release(int* semaphore, int block) {
   asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(semaphore), "r"(block + 1) : "memory");
 }
 
+// Once every lane's additions are visible. The whole warp must call.
+__device__ inline void release_after_warp(int* semaphore, int block) {
+  __threadfence();
+  __syncwarp();
+  if (lane() == 0) release(semaphore, block);
+}
+
 }  // namespace pk::attention

@@ -5,17 +5,21 @@
 //   1. s^T = k q^T and dp^T = v dout^T, from which p^T and ds^T go to shared memory;
 //   2. dv += p^T dout and dk += ds^T q, after which the next tile's copies start;
 //   3. ds k, which is added to dq's sums.
+#include <algorithm>
+
 #include "common/cuda/mma_sm80.cuh"
+#include "ops/attention/backward_extras.cuh"
 #include "ops/attention/backward_fragments.cuh"
 #include "ops/attention/backward_semaphores.cuh"
 
 namespace pk::attention {
 namespace {
 
-template <int kSlabs_, int kKeys_, int kQueries_, int kWarps_>
+template <int kSlabs_, int kKeys_, int kQueries_, int kWarps_, bool kGeneral_>
 struct Shared {
   static constexpr int kSlabs = kSlabs_, kKeys = kKeys_, kQueries = kQueries_, kWarps = kWarps_;
   static constexpr int kFeatures = kSlabs * kSlab, kThreads = kWarps * kWarp;
+  static constexpr bool kGeneral = kGeneral_;
   static_assert(kWarps <= kMostReducers && kKeys <= kMostKeys);
 
   Tile<uint16_t, kKeys, kFeatures> k, v;
@@ -26,12 +30,12 @@ struct Shared {
 };
 
 template <int kThreads, typename To>
-__device__ void copy_head(To& tile, const Problem& p, const pk_tensor& tensor, int batch, int head,
+__device__ void copy_head(To& tile, const pk_tensor& tensor, int64_t size, int batch, int head,
                           int first_row, int rows) {
   const auto row_address = [&](int row) {
     return address<uint16_t>(tensor, batch, first_row + row, head);
   };
-  copy_tile<kThreads>(tile, row_address, tensor.stride[1], rows - first_row, p.head_size);
+  copy_tile<kThreads>(tile, row_address, tensor.stride[1], rows - first_row, size);
 }
 
 template <typename Product>
@@ -51,28 +55,63 @@ __device__ void add_row_terms(Product& product, const RowTerms* row_terms, Term 
 }
 
 template <typename S>
-__device__ void copy_queries(const Problem& p, S& s, int batch, int head, int tile) {
-  const int query = tile * S::kQueries;
-  copy_head<S::kThreads>(s.q, p, p.q, batch, head, query, p.queries);
-  copy_head<S::kThreads>(s.dout, p, p.dout, batch, head, query, p.queries);
+__device__ void copy_queries(const Problem& p, S& s, const Span& span, int batch, int head,
+                             int tile) {
+  const int query = tile * S::kQueries, token = query + span.query_shift;
+  copy_head<S::kThreads>(s.q, p.q, p.head_size, batch, head, token, span.end_query);
+  copy_head<S::kThreads>(s.dout, p.dout, p.value_size, batch, head, token, span.end_query);
   if (const int own = threadIdx.x; own < S::kQueries)
     copy_async<16>(s.row_terms + own, p.terms_of(p.head_index(batch, head), query + own));
   commit_copies();
 }
 
+// Finishes what share_weights has started, where a cap, dropout or a mask's gradient comes between.
+template <typename T, typename S, typename Scores>
+__device__ void share_with_extras(const Problem& p, S& s, Scores& weights, const Corner& corner) {
+  Scores products;
+  products.template add_product<T, S::kFeatures, false, false>(s.k, s.q);
+  add_capped(weights, products, p);
+#pragma unroll
+  for (auto& row_tile : weights.sums) to_weights(row_tile, p);
+  Scores ds;
+  ds.template add_product<T, S::kFeatures, false, false>(s.v, s.dout);
+  const uint64_t dropped = p.dropout ? find_dropped<Scores>(p, corner) : 0;
+  apply_dropout(ds, dropped, p);
+  add_row_terms(ds, s.row_terms, kDeltaTerm);
+#pragma unroll
+  for (int row_tile = 0; row_tile < ds.kRowTiles; ++row_tile)
+    to_score_gradients(ds.sums[row_tile], weights.sums[row_tile]);
+  apply_dropout(weights, dropped, p);
+  weights.template store_rounded<T>(s.weights);
+  if (p.dmask.data) store_mask_gradient(ds, p, corner);
+  if (p.softcap) {
+    products = {};  // Computing them again saves their registers.
+    products.template add_product<T, S::kFeatures, false, false>(s.k, s.q);
+    multiply_by_slope_of_cap(ds, products, p);
+  }
+  ds.template store_rounded<T>(s.ds);
+}
+
 template <typename T, typename S>
-__device__ void share_weights(const Problem& p, S& s, int batch, int head, int plan, int block,
-                              int tile) {
+__device__ void share_weights(const Problem& p, S& s, const Span& span, int batch, int head,
+                              int plan, int block, int tile) {
   WarpTile<S::kKeys, S::kQueries, S::kWarps> weights, ds;
   if (Ranges(p.block_plan(plan, block).masked).contains(tile)) {
 #pragma unroll
     for (int row_tile = 0; row_tile < weights.kRowTiles; ++row_tile) {
-      start_from_mask(weights.sums[row_tile], p, batch, head, plan,
-                      block * S::kKeys + weights.row(row_tile),
-                      tile * S::kQueries + weights.column());
+      start_from_mask<S::kGeneral>(weights.sums[row_tile], p, batch, head, plan, span,
+                                   block * S::kKeys + weights.row(row_tile),
+                                   tile * S::kQueries + weights.column());
     }
   }
   add_row_terms(weights, s.row_terms, kLseTerm);
+  if constexpr (S::kGeneral) {
+    if (has_extras(p)) {
+      return share_with_extras<T>(p, s, weights,
+                                  {span, batch, head, block * S::kKeys + span.key_shift,
+                                   tile * S::kQueries + span.query_shift});
+    }
+  }
   add_row_terms(ds, s.row_terms, kDeltaTerm);
   weights.template add_product<T, S::kFeatures, false, false>(s.k, s.q);
 #pragma unroll
@@ -103,11 +142,7 @@ __device__ void add_dq(const Problem& p, S& s, int head_index, int plan, int blo
                    "f"(dq.sums[row_tile][i]));
     }
   }
-  if (p.deterministic) {
-    __threadfence();
-    __syncwarp();
-    if (lane() == 0) release(semaphore, block);
-  }
+  if (p.deterministic) release_after_warp(semaphore, block);
 }
 
 template <typename T, typename S>
@@ -119,25 +154,27 @@ __global__ __launch_bounds__(S::kThreads, 1) void mma_backward_kernel(const Prob
   __syncthreads();
   const Job job = p.job(uniform(s.job_index));
   const int batch = p.batch_of(job), first_key = job.block * S::kKeys;
-  copy_head<S::kThreads>(s.k, p, p.k, batch, p.key_head_of(job), first_key, p.keys);
-  copy_head<S::kThreads>(s.v, p, p.v, batch, p.key_head_of(job), first_key, p.keys);
+  const Span span = p.span_of<S::kGeneral>(job);
+  const int key_head = p.key_head_of(job), token = first_key + span.key_shift;
+  copy_head<S::kThreads>(s.k, p.k, p.head_size, batch, key_head, token, span.end_key);
+  copy_head<S::kThreads>(s.v, p.v, p.value_size, batch, key_head, token, span.end_key);
 
   WarpTile<S::kKeys, S::kFeatures, S::kWarps> dk, dv;
   for (int head = p.first_head_of(job), end = head + p.job_heads; head < end; ++head) {
     const int plan = p.plan_of(batch, head);
     const Ranges& skipped = p.block_plan(plan, job.block).skipped;
     int tile = next_tile(skipped, p.tiles);
-    copy_queries(p, s, batch, head, tile);
+    copy_queries(p, s, span, batch, head, tile);
     while (tile >= 0) {
       const int next = next_tile(Ranges(skipped), tile);
       wait_for_batches<0>();
       __syncthreads();
-      share_weights<T>(p, s, batch, head, plan, job.block, tile);
+      share_weights<T>(p, s, span, batch, head, plan, job.block, tile);
       __syncthreads();
       dv.template add_product<T, S::kQueries, false, true>(s.weights, s.dout);
       dk.template add_product<T, S::kQueries, false, true>(s.ds, s.q);
       __syncthreads();
-      if (next >= 0) copy_queries(p, s, batch, head, next);
+      if (next >= 0) copy_queries(p, s, span, batch, head, next);
       add_dq<T>(p, s, p.head_index(batch, head), plan, job.block, tile);
       tile = next;
     }
@@ -145,10 +182,10 @@ __global__ __launch_bounds__(S::kThreads, 1) void mma_backward_kernel(const Prob
 #pragma unroll
   for (int row_tile = 0; row_tile < dk.kRowTiles; ++row_tile) {
     const int key = first_key + dk.row(row_tile);
-    store_row_tile<T, false>(dk.sums[row_tile], p.scale, p, p.dk, p.dk_accumulator, job, key,
-                             dk.column());
-    store_row_tile<T, false>(dv.sums[row_tile], 1, p, p.dv, p.dv_accumulator, job, key,
-                             dv.column());
+    store_row_tile<T, false>(dk.sums[row_tile], p.scale, p, p.dk, p.head_size, p.dk_accumulator,
+                             job, span, key, dk.column());
+    store_row_tile<T, false>(dv.sums[row_tile], 1, p, p.dv, p.value_size, p.dv_accumulator, job,
+                             span, key, dv.column());
   }
 #endif
 }
@@ -169,14 +206,23 @@ Kernel that_fits(int64_t dtype, int shared_bytes) {
   return sizeof(Large) <= shared_bytes ? with_sizes<Large>(dtype) : with_sizes<Small>(dtype);
 }
 
+template <bool kGeneral>
+Kernel for_size(int64_t size, int64_t dtype, int shared_bytes) {
+  if (size <= kSlab)
+    return that_fits<Shared<1, 128, 128, 8, kGeneral>, Shared<1, 128, 64, 8, kGeneral>>(
+        dtype, shared_bytes);
+  if (size <= 2 * kSlab)
+    return that_fits<Shared<2, 128, 64, 8, kGeneral>, Shared<2, 64, 64, 8, kGeneral>>(dtype,
+                                                                                      shared_bytes);
+  return that_fits<Shared<4, 64, 64, 8, kGeneral>, Shared<4, 32, 32, 4, kGeneral>>(dtype,
+                                                                                   shared_bytes);
+}
+
 }  // namespace
 
 Kernel mma_kernel(const pk_attention_params& p, int shared_bytes) {
-  if (p.head_size <= kSlab)
-    return that_fits<Shared<1, 128, 128, 8>, Shared<1, 128, 64, 8>>(p.q.dtype, shared_bytes);
-  if (p.head_size <= 2 * kSlab)
-    return that_fits<Shared<2, 128, 64, 8>, Shared<2, 64, 64, 8>>(p.q.dtype, shared_bytes);
-  return that_fits<Shared<4, 64, 64, 8>, Shared<4, 32, 32, 4>>(p.q.dtype, shared_bytes);
+  const auto choose = is_general(p) ? for_size<true> : for_size<false>;
+  return choose(std::max(p.head_size, p.value_size), p.q.dtype, shared_bytes);
 }
 
 }  // namespace pk::attention

@@ -8,30 +8,63 @@
 // ping-pong at step 2, so that one's products hide the other's exponentials.
 #include <cutlass/arch/reg_reconfig.h>
 
-#include <cute/arch/copy_sm90.hpp>
-
-#include "common/sm90/wgmma.cuh"
-#include "ops/attention/backward_producers.cuh"
+#include "ops/attention/backward_sm90.cuh"
 
 namespace pk::attention {
 namespace {
 
-// Starts sums = one of the queries' row terms, or adds that. The next product must continue it.
-template <int kCount>
-__device__ void start_row_terms(float (&sums)[kCount], const RowTerms* row_terms, Term which,
-                                bool adds) {
-  using Atom = typename Atoms<BFloat16, 2 * kCount>::template RS<gmma::Major::K>;
-  // Not swizzled. The second half of the inner dimension repeats the first, and meets zeros.
-  const uint64_t right = uint64_t{8 * sizeof(RowTerms) / 16} << 32 | shared_address(row_terms) / 16;
-  Pack<BFloat16, 8> left{{selector(which), selector(which)}};
-  left.keep_packed();
-  if (adds) fence_registers(sums);
-  cute::warpgroup_arrive();
-  issue_wgmma<Atom>(sums, adds, std::make_index_sequence<kCount>(), left.words[0], left.words[1],
-                    left.words[2], left.words[3], right);
+constexpr int kGroupKeys = 64;
+
+template <int kSlabs>
+struct Shared {
+  static constexpr int kKeys = kGroups * kGroupKeys;
+  static constexpr int kFeatures = kSlabs * kSlab, kQueries = 128 / kSlabs;
+  static_assert(kGroups <= kMostReducers && kKeys <= kMostKeys);
+
+  Tile<uint16_t, kKeys, kFeatures> k, v;
+  Tile<uint16_t, kQueries, kFeatures> q[kStages], dout[kStages];
+  Tile<uint16_t, kKeys, kQueries> ds[2];
+  float4 dq[kGroups][kSlab * kSlab / 4];
+  // Twice the size that is used: the wgmma of start_row_terms reads these bytes twice, which
+  // compute-sanitizer takes for a read of as many more.
+  RowTerms row_terms[kStages][2 * kQueries];
+  Visit visits[kVisitRing];
+  Pipeline<1> keys, dq_parts[kGroups];
+  Pipeline<kStages> queries;
+
+  // A warpgroup's part of a tile's dq is 64 queries by 64 features.
+  __device__ static int dq_query_slab(int group) { return kSlabs == 1 ? group : 0; }
+  __device__ static int dq_feature_slab(int group) { return kSlabs == 1 ? 0 : group; }
+};
+
+// One thread adds a warpgroup's dq to the accumulator.
+template <int kSlabs>
+__device__ void run_reducer(const Problem& p, Shared<kSlabs>& s, int group) {
+  for (unsigned step = 0;; ++step) {
+    s.dq_parts[group].consumer_wait(step);
+    const Visit visit = s.visits[step % kVisitRing];
+    if (visit.flags & kNoMoreJobs) break;
+    const int head_index = p.head_index(visit.batch, visit.head);
+    int* semaphore = semaphore_of(p, head_index, visit.tile, group);
+    if (p.deterministic) {
+      acquire(semaphore, visit.predecessor);
+      fence_async_global();
+    }
+    // Here and not in the writers, where it would wait for their stores.
+    cutlass::arch::fence_view_async_shared();
+    const float* sums = p.dq_accumulator.fragment(
+        head_index, visit.tile * s.kQueries + s.dq_query_slab(group) * kSlab,
+        s.dq_feature_slab(group) * kSlab);
+    bulk_reduce_add<sizeof(s.dq[0])>(sums, s.dq[group]);
+    s.dq_parts[group].consumer_release_by_thread(step);
+    if (p.deterministic) {
+      wait_for_bulk_writes();
+      release(semaphore, visit.job.block);
+    }
+  }
 }
 
-template <typename T, int kSlabs>
+template <typename T, int kSlabs, bool kGeneral>
 class Warpgroup {
   using S = Shared<kSlabs>;
   static constexpr int kScores = S::kQueries / 2, kSums = S::kFeatures / 2;  // For each thread.
@@ -59,9 +92,11 @@ class Warpgroup {
       s.keys.consumer_release(jobs_done);
       hand_over_previous_dq(dq);
       const Job job = s.visits[(step - 1) % kVisitRing].job;
-      const int key = job.block * kKeys + first_row();
-      store_row_tile<T, true>(dv, 1, p, p.dv, p.dv_accumulator, job, key, 0);
-      store_row_tile<T, true>(dk, p.scale, p, p.dk, p.dk_accumulator, job, key, 0);
+      const int key = job.block * S::kKeys + first_row();
+      const Span span = p.span_of<kGeneral>(job);
+      store_row_tile<T, true>(dv, 1, p, p.dv, p.value_size, p.dv_accumulator, job, span, key, 0);
+      store_row_tile<T, true>(dk, p.scale, p, p.dk, p.head_size, p.dk_accumulator, job, span, key,
+                              0);
     }
     if (group == 0) PingPong::wait(group);
     s.dq_parts[group].producer_acquire(step);
@@ -84,8 +119,9 @@ class Warpgroup {
     float weights[kScores] = {}, ds[kScores] = {};
     if (flags & kMasked) {
       const Visit& visit = s.visits[step % kVisitRing];
-      start_from_mask(weights, p, visit.batch, visit.head, visit.plan,
-                      visit.job.block * kKeys + first_row(), visit.tile * S::kQueries);
+      start_from_mask<kGeneral>(weights, p, visit.batch, visit.head, visit.plan,
+                                p.span_of<kGeneral>(visit.job),
+                                visit.job.block * S::kKeys + first_row(), visit.tile * S::kQueries);
     }
     start_row_terms(weights, s.row_terms[step % kStages], kLseTerm, true);
     wgmma_async<T, S::kFeatures>(weights, k_major(s.k, group * kGroupKeys), k_major(q), true);
@@ -121,19 +157,12 @@ class Warpgroup {
   // The ping-pong also guards ds: a warpgroup passes only after it has written its rows of this
   // tile's ds, and has finished reading the previous tile's.
   __device__ void share_ds(const Pack<T, kScores>& ds) {
-    auto& tile = s.ds[step % 2];
-    const unsigned own = tile.offset(first_row() + lane() % 16, lane() / 16 * 8);
-#pragma unroll
-    for (int i = 0; i < kScores / 2; i += 4) {
-      cute::SM90_U32x4_STSM_N::copy(
-          ds.words[i], ds.words[i + 1], ds.words[i + 2], ds.words[i + 3],
-          *reinterpret_cast<cute::uint128_t*>(tile.at(tile.moved(own, 0, 4 * i))));
-    }
+    store_scores(s.ds[step % 2], first_row(), ds);
   }
 
   __device__ void start_previous_dq(float (&dq)[kSlab / 2]) {
-    wgmma_async<T, kKeys>(dq, mn_major(s.ds[(step - 1) % 2], S::dq_query_slab(group)),
-                          mn_major(s.k, S::dq_feature_slab(group)), false);
+    wgmma_async<T, S::kKeys>(dq, mn_major(s.ds[(step - 1) % 2], S::dq_query_slab(group)),
+                             mn_major(s.k, S::dq_feature_slab(group)), false);
   }
 
   __device__ void hand_over_previous_dq(const float (&dq)[kSlab / 2]) {
@@ -151,9 +180,9 @@ class Warpgroup {
   unsigned step = 0;
 };
 
-template <typename T, int kSlabs>
+template <typename T, int kSlabs, bool kGeneral>
 __global__ __launch_bounds__(kThreads, 1) void wgmma_backward_kernel(
-    const __grid_constant__ Problem p, const __grid_constant__ TensorMaps maps) {
+    const __grid_constant__ Problem p, const __grid_constant__ TensorMaps<kGeneral> maps) {
   extern __shared__ __align__(1024) char memory[];
   auto& s = *reinterpret_cast<Shared<kSlabs>*>(memory);
   const int warp = uniform(threadIdx.x / kWarp);
@@ -170,40 +199,28 @@ __global__ __launch_bounds__(kThreads, 1) void wgmma_backward_kernel(
     if (warp > 0 && warp <= kGroups && lane() == 0) run_reducer(p, s, warp - 1);
   } else {
     cutlass::arch::warpgroup_reg_alloc<240>();
-    Warpgroup<T, kSlabs>(p, s, warp / kWarpgroupWarps - 1).run();
+    Warpgroup<T, kSlabs, kGeneral>(p, s, warp / kWarpgroupWarps - 1).run();
   }
 }
 
-int describe(CUtensorMap& map, const Problem& p, const pk_tensor& tensor, int64_t rows,
-             int64_t heads, int tile_rows) {
-  const int64_t* stride = tensor.stride;
-  const Axis axes[] = {
-      {p.head_size, 1}, {rows, stride[1]}, {heads, stride[2]}, {p.batch, stride[0]}};
-  return make_tensor_map(map, static_cast<uint16_t*>(tensor.data), axes, tile_rows);
-}
-
-template <typename T, int kSlabs>
+template <typename T, int kSlabs, bool kGeneral>
 int launch_wgmma(const Problem& p, const pk_launch* context) {
-  static_assert(sizeof(Shared<kSlabs>) <= 227 << 10);
-  TensorMaps maps;
-  PK_RETURN_IF_FAILED(describe(maps.q, p, p.q, p.queries, p.heads, p.tile_queries));
-  PK_RETURN_IF_FAILED(describe(maps.dout, p, p.dout, p.queries, p.heads, p.tile_queries));
-  PK_RETURN_IF_FAILED(describe(maps.k, p, p.k, p.keys, p.key_heads, kKeys));
-  PK_RETURN_IF_FAILED(describe(maps.v, p, p.v, p.keys, p.key_heads, kKeys));
-  const Grid grid{lesser(p.jobs(), multiprocessor_count()), kThreads, sizeof(Shared<kSlabs>)};
-  return launch(wgmma_backward_kernel<T, kSlabs>, grid, context, p, maps);
+  return launch_persistent<Shared<kSlabs>>(wgmma_backward_kernel<T, kSlabs, kGeneral>, p, context);
 }
 
-template <int kSlabs>
+template <int kSlabs, bool kGeneral>
 Kernel with_slabs(int64_t dtype) {
-  return {kKeys, Shared<kSlabs>::kQueries, kSlabs, true,
-          dtype == PK_FLOAT16 ? launch_wgmma<Half, kSlabs> : launch_wgmma<BFloat16, kSlabs>};
+  return {Shared<kSlabs>::kKeys, Shared<kSlabs>::kQueries, kSlabs, true,
+          dtype == PK_FLOAT16 ? launch_wgmma<Half, kSlabs, kGeneral>
+                              : launch_wgmma<BFloat16, kSlabs, kGeneral>};
 }
 
 }  // namespace
 
 Kernel wgmma_kernel(const pk_attention_params& p) {
-  return p.head_size <= kSlab ? with_slabs<1>(p.q.dtype) : with_slabs<2>(p.q.dtype);
+  if (p.head_size <= kSlab && p.value_size <= kSlab)
+    return is_general(p) ? with_slabs<1, true>(p.q.dtype) : with_slabs<1, false>(p.q.dtype);
+  return is_general(p) ? with_slabs<2, true>(p.q.dtype) : with_slabs<2, false>(p.q.dtype);
 }
 
 }  // namespace pk::attention

@@ -1,0 +1,122 @@
+// The attention forward with mma.sync: out = softmax(scores) v, for sm_80 and later.
+//
+// A thread block runs one job (forward_problem.cuh), and each warp owns whole rows of it. For each
+// block of keys, v arrives while the warps compute q k^T, and the next k while they use v. A job
+// for decoding has one warp, so that many of them keep memory busy.
+#include <algorithm>
+
+#include "common/cuda/mma_sm80.cuh"
+#include "ops/attention/forward_softmax.cuh"
+
+namespace pk::attention::forward {
+namespace {
+
+template <int kFeatures_, int kWarps_, int kRowTiles_, int kKeys_>
+struct Shared {
+  static constexpr int kFeatures = kFeatures_, kWarps = kWarps_, kRowTiles = kRowTiles_;
+  static constexpr int kKeys = kKeys_, kRows = kWarps * kRowTiles * kMmaRows;
+  static constexpr int kThreads = kWarps * kWarp;
+
+  Tile<uint16_t, kRows, kFeatures> q;
+  Tile<uint16_t, kKeys, kFeatures> k, v;
+};
+
+template <typename S>
+__device__ void copy_queries(const Problem& p, const Job& job, S& s) {
+  constexpr int kChunks = S::kFeatures / 8;
+  const int feature = threadIdx.x % kChunks * 8;
+#pragma unroll 4
+  for (unsigned row = threadIdx.x / kChunks; row < S::kRows; row += S::kThreads / kChunks) {
+    const int query = job.first_query + row / p.tile_heads,
+              head = job.first_head + row % p.tile_heads;
+    copy_async<16>(s.q.at(s.q.offset(row, feature)),
+                   address<uint16_t>(p.q, job.sequence.batch, query, head) + feature,
+                   query < p.end_query(job) && feature < p.head_size);
+  }
+}
+
+template <typename T, typename S>
+__global__ __launch_bounds__(S::kThreads) void mma_forward_kernel(const Problem p) {
+#if __CUDA_ARCH__ >= 800
+  extern __shared__ __align__(1024) char memory[];
+  S& s = *reinterpret_cast<S*>(memory);
+  Job job;
+  if (!p.find(blockIdx.x, job)) return;
+  const int key_head = p.key_head_of(job);
+  const auto copy_keys = [&](auto& tile, const pk_tensor& tensor, int64_t size, int block) {
+    const int first = p.first_key(job, block);
+    const auto row_address = [&](int row) {
+      return address<uint16_t>(tensor, job.sequence.batch, first + row, key_head);
+    };
+    copy_tile<S::kThreads>(tile, row_address, tensor.stride[1], job.sequence.end_key - first, size);
+    commit_copies();
+  };
+
+  WarpTile<S::kRows, S::kFeatures, S::kWarps, S::kRowTiles> out;
+  Softmax softmax[S::kRowTiles];
+  const auto rows = [&](int row_tile) {
+    return Rows{p, job, unsigned(out.row(row_tile)), unsigned(p.tile_heads)};
+  };
+  int block = p.next_block(job, job.end_block);
+  if (block >= 0) {
+    copy_queries(p, job, s);
+    copy_keys(s.k, p.k, p.head_size, block);
+  }
+  while (block >= 0) {
+    const int next = p.next_block(job, block);
+    const bool is_masked = p.is_masked(job, block);
+    wait_for_batches<0>();
+    __syncthreads();
+    copy_keys(s.v, p.v, p.value_size, block);
+    WarpTile<S::kRows, S::kKeys, S::kWarps, S::kRowTiles> scores;
+    scores.template add_product<T, S::kFeatures, false, false>(s.q, s.k);
+    wait_for_batches<0>();
+    __syncthreads();
+    if (next >= 0) copy_keys(s.k, p.k, p.head_size, next);
+
+    Pack<T, S::kKeys / 2> weights[S::kRowTiles];
+#pragma unroll
+    for (int i = 0; i < S::kRowTiles; ++i) {
+      softmax[i].template update<true>(scores.sums[i], rows(i), p.first_key(job, block), is_masked);
+      softmax[i].rescale(out.sums[i]);
+      weights[i] = Pack<T, S::kKeys / 2>::rounded(scores.sums[i]);
+    }
+    out.add_product(weights, s.v);
+    block = next;
+  }
+#pragma unroll
+  for (int i = 0; i < S::kRowTiles; ++i) softmax[i].template store<T>(out.sums[i], rows(i));
+#endif
+}
+
+template <typename T, typename S>
+int launch_mma(const Problem& p, const pk_launch* context) {
+  return launch(mma_forward_kernel<T, S>, {p.jobs(), S::kThreads, sizeof(S)}, context, p);
+}
+
+template <typename S>
+Kernel with_sizes(int64_t dtype) {
+  static_assert(sizeof(S) <= 99 << 10);  // The most for a block on sm_86.
+  // The system keeps 1 KB for each block, and registers allow at least 8 warps.
+  const int fit =
+      device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor) / (sizeof(S) + 1024);
+  return {S::kRows, S::kKeys, std::clamp(fit, 1, 8 / S::kWarps), false,
+          dtype == PK_FLOAT16 ? launch_mma<Half, S> : launch_mma<BFloat16, S>};
+}
+
+template <int kFeatures, int kRowTiles, int kDecodingKeys>
+Kernel with_features(int64_t dtype, bool is_decoding) {
+  return is_decoding ? with_sizes<Shared<kFeatures, 1, 1, kDecodingKeys>>(dtype)
+                     : with_sizes<Shared<kFeatures, 4, kRowTiles, 64>>(dtype);
+}
+
+}  // namespace
+
+Kernel mma_kernel(const pk_attention_params& p, bool is_decoding) {
+  const int64_t size = std::max(p.head_size, p.value_size);
+  if (size <= 64) return with_features<64, 2, 64>(p.q.dtype, is_decoding);
+  if (size <= 128) return with_features<128, 2, 64>(p.q.dtype, is_decoding);
+  return with_features<256, 1, 32>(p.q.dtype, is_decoding);
+}
+
+}  // namespace pk::attention::forward

@@ -1,0 +1,35 @@
+// What every attention binding takes from Paddle's flags and the environment.
+#pragma once
+
+#include <cstdlib>
+
+#include "common/binding/call.h"
+#include "ops/attention/attention.h"
+#if __has_include("paddle/common/flags.h")
+#include "paddle/common/flags.h"
+#else
+#include "paddle/phi/core/flags.h"
+#endif
+
+namespace pk::binding {
+
+// `absent` if this Paddle has no such flag.
+template <typename T>
+T paddle_flag(const char* name, T absent) {
+  const auto& flags = phi::GetExportedFlagInfoMap();
+  const auto found = flags.find(name);
+  return found == flags.end() ? absent : *static_cast<const T*>(found->second.value_ptr);
+}
+
+inline void read_gpu_settings(const Call& call, pk_attention_params& p) {
+  call.require_sm80("this", "a tensor-core kernel");
+  p.deterministic = paddle_flag("cudnn_deterministic", false);
+  if (const char* sm = std::getenv("PADDLE_KERNELS_ATTENTION_SM")) {
+    const std::string chosen = sm;
+    call.require(chosen == "80" || chosen == "86" || chosen == "90",
+                 "PADDLE_KERNELS_ATTENTION_SM must be 80, 86 or 90, got ", chosen);
+    p.as_sm = std::stoi(chosen);
+  }
+}
+
+}  // namespace pk::binding
