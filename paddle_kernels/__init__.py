@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ._runtime.loading import load as load
     from ._runtime.loading import register_operators as register_operators
+    from .attention import flash_attention as flash_attention
+    from .attention import flash_attention_varlen as flash_attention_varlen
     from .conv import causal_conv1d_fn as causal_conv1d_fn
     from .conv import causal_conv1d_update as causal_conv1d_update
     from .layers import LayerNorm as LayerNorm
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
     from .reference import rms_norm_ref as rms_norm_ref
     from .reference import selective_scan_ref as selective_scan_ref
     from .reference import selective_state_update_ref as selective_state_update_ref
+    from .reference.flash_attention import flash_attention_ref as flash_attention_ref
+    from .reference.flash_attention import flash_attention_varlen_ref as flash_attention_varlen_ref
     from .reference.rope import rotary_embedding_cached_ref as rotary_embedding_cached_ref
     from .reference.rope import rotary_embedding_ref as rotary_embedding_ref
     from .reference.softmax import scaled_causal_softmax_ref as scaled_causal_softmax_ref
@@ -48,6 +52,8 @@ _MODULES = {
     "selective_scan_fn": "scan",
     "selective_state_update": "scan",
     "mamba_inner_fn": "mamba",
+    "flash_attention": "attention",
+    "flash_attention_varlen": "attention",
     "scaled_masked_softmax": "softmax",
     "scaled_causal_softmax": "softmax",
     "rotary_embedding": "rope",
@@ -64,6 +70,8 @@ _MODULES = {
     "selective_scan_ref": "reference",
     "selective_state_update_ref": "reference",
     "mamba_inner_ref": "reference",
+    "flash_attention_ref": "reference.flash_attention",
+    "flash_attention_varlen_ref": "reference.flash_attention",
     "scaled_masked_softmax_ref": "reference.softmax",
     "scaled_causal_softmax_ref": "reference.softmax",
     "rotary_embedding_ref": "reference.rope",

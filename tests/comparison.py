@@ -4,8 +4,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from tests.operators import cotangents_for, floats, names, results_of, states
-from tests.support import TOLERANCE, exact_tensors, on_cpu, tensors, to_numpy
+from tests.operators import cotangents_for, floats, names, results_of, states, without_constants
+from tests.support import (
+    TOLERANCE,
+    check,
+    exact_tensors,
+    on_cpu,
+    tensors,
+    to_numpy,
+    without_equal_infinities,
+)
 
 
 def exact_results(case, inputs, cotangents):
@@ -28,7 +36,8 @@ def _sensitivity(case, inputs, cotangents, expected, size, rng):
         nearby = inputs | {name: moved(inputs[name]) for name in inexact}
         for key, result in exact_results(case, nearby, [*map(moved, cotangents)]).items():
             if result is not None:
-                most[key] = max(most[key], np.abs(result - expected[key]).max(initial=0))
+                change = np.subtract(*without_equal_infinities(result, expected[key]))
+                most[key] = max(most[key], np.abs(change).max(initial=0))
     return most
 
 
@@ -48,6 +57,8 @@ def compare(case, inputs, rng, change_cotangent=lambda cotangent: cotangent):
         values = to_numpy(result)
         exact = np.zeros(values.shape) if expected[key] is None else expected[key]
         assert values.shape == exact.shape, key
+        values, exact = without_equal_infinities(values, exact)
+        assert np.isfinite(exact).all(), f"{key}: the expected value is not finite"
         typical = np.sqrt(np.mean(np.abs(exact) ** 2)) if exact.size else 0
         allowed = tolerance * (np.abs(exact) + typical) + 2.0**-24
         if typical == 0:  # Terms that cancel exactly, as in a LayerNorm of width 1, round in fp32.
@@ -67,3 +78,12 @@ def compare(case, inputs, rng, change_cotangent=lambda cotangent: cotangent):
             assert actual[f"gradient of {name}"].dtype == arguments[name].dtype, name
         if name not in states(inputs):
             assert np.array_equal(to_numpy(arguments[name]), inputs[name].values), f"{name} changed"
+
+
+def check_case(case, inputs, rng):
+    """Makes no allowance for cancellation in fp32, which has the digits to spare."""
+    if inputs[floats(inputs)[0]].dtype != "float32":
+        return compare(case, inputs, rng)
+    return check(
+        *(without_constants(case, f) for f in (case.function, case.reference)), inputs, rng
+    )

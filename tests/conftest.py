@@ -6,7 +6,7 @@ import paddle
 import pytest
 
 from tests.checkout import Checkout, environment_without_us
-from tests.support import HAS_GPU
+from tests.support import GPU_KERNELS, HAS_GPU
 
 # Or Paddle's fp32 matmuls around our kernels would round their inputs to 10 bits.
 os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
@@ -47,6 +47,21 @@ def deterministic():
 def device(request):
     paddle.set_device(request.param)
     return request.param
+
+
+@pytest.fixture(params=["cpu", *GPU_KERNELS])
+def kernel(request, monkeypatch):
+    """Each device, and on the GPU also attention's kernels for sm_80, sm_86 and sm_90."""
+    paddle.set_device(request.param[:3])
+    if request.param[3:]:
+        monkeypatch.setenv("PADDLE_KERNELS_ATTENTION_SM", request.param[3:])
+    return request.param
+
+
+@pytest.fixture
+def precise(kernel):
+    """The most precise dtype that the kernel takes."""
+    return "float32" if kernel == "cpu" else "float16"
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ from paddle_kernels.cases.case import Choices, Operand, Role
 from tests.support import Input, as_list, random_like, tensors
 
 CASES = all_cases()
+BY_NAME = {case.name: case for case in CASES}
 
 
 def each(holds=lambda case: True):

@@ -10,6 +10,7 @@ import paddle
 import pytest
 
 HAS_GPU = paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count() > 0
+GPU_KERNELS = ["gpu", "gpu80", "gpu86", "gpu90"] if HAS_GPU else []  # Those of attention.
 DTYPES = ["float32", "float16", "bfloat16"]
 LAYOUTS = ["first", "last"]
 EACH_LAYOUT = pytest.mark.parametrize("layout", LAYOUTS)
@@ -110,6 +111,12 @@ def on_cpu():
         paddle.set_device(device)
 
 
+def without_equal_infinities(actual, expected):
+    """Both with zeros where they agree on -inf, which is the log-sum-exp of no key."""
+    agreed = (actual == expected) & (expected == -np.inf)
+    return np.where(agreed, 0, actual), np.where(agreed, 0, expected)
+
+
 def assert_close(actual, expected, name="", tolerance=None):
     tolerance = tolerance or TOLERANCE[dtype_name(actual)]
     # Below 2^-14 fp16 is spaced evenly, by 2^-24.
@@ -119,6 +126,8 @@ def assert_close(actual, expected, name="", tolerance=None):
     assert actual.shape == expected.shape, name
     if expected.size == 0:
         return
+    actual, expected = without_equal_infinities(actual, expected)
+    assert np.isfinite(expected).all(), f"{name}: the expected value is not finite"
     typical = np.sqrt(np.mean(np.abs(expected) ** 2))
     allowed = tolerance * (np.abs(expected) + typical) + floor
     wrong = np.argwhere(~(np.abs(actual - expected) <= allowed))

@@ -10,7 +10,7 @@ import paddle_bwd_ops as ops
 from tests.attention_case import Attention, no_seed
 from tests.support import (
     DTYPES,
-    HAS_GPU,
+    GPU_KERNELS,
     Input,
     assert_close,
     assert_equal,
@@ -18,23 +18,6 @@ from tests.support import (
     peak_bytes,
     to_numpy,
 )
-
-GPU_KERNELS = ["gpu", "gpu80", "gpu86"] if HAS_GPU else []
-
-
-@pytest.fixture(params=["cpu", *GPU_KERNELS])
-def kernel(request, monkeypatch):
-    """Each device, and on the GPU also the kernels of sm_80 and sm_86."""
-    paddle.set_device(request.param[:3])
-    if request.param[3:]:
-        monkeypatch.setenv("PADDLE_KERNELS_ATTENTION_SM", request.param[3:])
-    return request.param
-
-
-@pytest.fixture
-def precise(kernel):
-    """The most precise dtype that the kernel takes."""
-    return "float32" if kernel == "cpu" else "float16"
 
 
 def dense(arguments, causal=False, mask=None, dropout=0.0):
@@ -224,7 +207,7 @@ def test_empty(kernel, batch, queries, keys):
         assert gradient.shape == like.shape and not to_numpy(gradient).any()
 
 
-@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("size", [64, 128, 256])
 @pytest.mark.parametrize("kernel", GPU_KERNELS, indirect=True)
 def test_deterministic_flag(kernel, deterministic, rng, size):
     case = Attention(rng, "float16", 900, 900, 1, size, batch=1, heads=2)

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from dataclasses import replace
 
 import numpy as np
 import paddle
@@ -9,7 +10,7 @@ import pytest
 from paddle.distributed.fleet.utils import recompute
 
 from paddle_kernels._runtime import autograd
-from tests.comparison import compare
+from tests.comparison import check_case, compare
 from tests.operators import (
     EACH_CASE,
     EACH_DIFFERENTIABLE,
@@ -29,7 +30,6 @@ from tests.support import (
     as_list,
     assert_close,
     assert_equal,
-    check,
     gradients,
     held_bytes,
     tensors,
@@ -280,7 +280,7 @@ def test_recompute(device, rng, case, reentrant):
 
 @EACH_DIFFERENTIABLE
 @pytest.mark.parametrize("layout", ["first", "last"])
-def test_repeated_backward_is_bit_identical(device, rng, case, layout):
+def test_repeated_backward_is_bit_identical(device, rng, case, layout, deterministic):
     arguments, outputs, cotangents, right = forward(case, rng, shape=(3, 96, 600), layout=layout)
     for _ in range(20 if device == "gpu" else 3):
         assert_same(gradients(outputs, arguments, cotangents, retain_graph=True), right)
@@ -300,4 +300,6 @@ def test_gradient_shared_with_a_residual_branch(device, rng, case):
     inputs = problem(case, rng, layout="first")
     branch = cotangents_for(case, inputs, rng)[0]
     branch.frozen = False
-    check(with_branch(case.function), with_branch(case.reference), inputs | {"branch": branch}, rng)
+    function, reference = map(with_branch, (case.function, case.reference))
+    both = replace(case, function=function, reference=reference, constant_outputs=())
+    check_case(both, inputs | {"branch": branch}, rng)

@@ -12,7 +12,7 @@ from paddle.static import InputSpec
 from paddle_kernels._runtime.operator import KernelOperator
 from tests import cases
 from tests.operators import (
-    CASES,
+    BY_NAME,
     EACH_CASE,
     EACH_DIFFERENTIABLE,
     changed,
@@ -30,7 +30,6 @@ from tests.support import Input, as_list, assert_close, assert_equal, tensors
 
 SHAPES = [(2, 8, 12), (3, 8, 5)]
 EACH_IN_GRAPHS = each(lambda case: not has_state(case))
-BY_NAME = {case.name: case for case in CASES}
 
 
 class Call(paddle.nn.Layer):

@@ -10,7 +10,7 @@ import pytest
 
 import paddle_kernels as pk
 from paddle_kernels.cases.case import Role
-from tests.comparison import compare
+from tests.comparison import check_case, compare
 from tests.cuda_graph import check_replay
 from tests.operators import (
     EACH_CASE,
@@ -43,10 +43,9 @@ from tests.support import (
 def test_every_subset_of_optional_inputs(device, rng, case):
     inputs = problem(case, rng, (2, 8, 12))
     optional = names(inputs, lambda value: value.optional)
-    functions = [without_constants(case, f) for f in (case.function, case.reference)]
     for size in range(len(optional) + 1):
         for absent in combinations(optional, size):
-            check(*functions, inputs | dict.fromkeys(absent), rng)
+            check_case(case, inputs | dict.fromkeys(absent), rng)
 
 
 @EACH_CASE

@@ -79,7 +79,7 @@ def test_attention(gpu, rng, monkeypatch, sm):
     def run(x):
         lse = Input(np.full((x.shape[0], 256, 128), 12.0)).tensor()
         gradients = paddle_bwd_ops.flash_attn_bwd(x, x, x, x, lse, None, None, x, 0.0, True)
-        return list(map(tail, gradients))
+        return list(map(tail, [*gradients, pk.flash_attention(x, x, x, causal=True)]))
 
     for pair in zip(*map(run, huge_and_tail(rng, (1025, 128, 256, 128))), strict=True):
         assert_equal(*pair)

@@ -50,7 +50,7 @@ def test_wheel(user, checkout, tmp_path):
     user.run(SOURCE_ROOT / "setup_ops.py", "bdist_wheel", "--dist-dir", tmp_path / "dist")
     (wheel,) = (tmp_path / "dist").iterdir()
     user.run(*INSTALL, "--no-index", wheel)
-    assert set(EXTENSIONS) < set(user.files())
+    assert {extension.place.parts[0] for extension in EXTENSIONS.values()} < set(user.files())
     assert "skipped" not in user.run("-m", "paddle_kernels", "check", CXX="no-compiler")
     assert next(user.folder.glob("lib/*/site-packages/paddle_kernels/py.typed"))
     user.uninstall()

@@ -1,6 +1,7 @@
 """The references, which every other test trusts, against scalar loops over the definitions."""
 
 import numpy as np
+import paddle
 
 import paddle_kernels as pk
 from tests import cases
@@ -48,3 +49,29 @@ def test_scan(cpu, rng):
                 h = np.exp(dt * A[c]) * h + dt * u[b, c, t] * B[b, c // 2, :, t]
                 expected[b, c, t] = (C[b, c // 2, :, t] @ h).real + D[c] * u[b, c, t]
         assert_close(pk.selective_scan_ref(**exact_tensors(inputs)), expected * silu(z), "", EXACT)
+
+
+def test_flash_attention(cpu, rng):
+    q, k, v = (rng.standard_normal(s) for s in ((2, 5, 4, 3), (2, 7, 2, 3), (2, 7, 2, 6)))
+    terms, lengths = rng.standard_normal((4, 1, 7)), np.array([7, 3])
+    out, lse = np.zeros((2, 5, 4, 6)), np.full((2, 4, 5), -np.inf)
+    for b, i, h in np.ndindex(2, 5, 4):
+        aligned = i + lengths[b] - 5
+        if seen := [j for j in range(lengths[b]) if aligned - 2 <= j <= aligned + 1]:
+            scores = [1.5 * np.tanh(0.8 * q[b, i, h] @ k[b, j, h // 2] / 1.5) for j in seen]
+            weights = np.exp(scores + terms[h, 0, seen])
+            out[b, i, h] = weights @ v[b, seen, h // 2] / weights.sum()
+            lse[b, h, i] = np.log(weights.sum())
+    options = {"scale": 0.8, "softcap": 1.5, "window": (2, 1), "return_lse": True}
+    options["key_lengths"] = paddle.to_tensor(lengths)
+    given = map(paddle.to_tensor, (q, k, v))
+    actual = pk.flash_attention_ref(*given, mask=paddle.to_tensor(terms), **options)
+    for pair in zip(actual, (out, lse), strict=True):
+        assert_close(*pair, "", EXACT)
+
+    given = map(paddle.to_tensor, [*map(np.concatenate, (q, k, v)), [0, 5, 10], [0, 7, 14]])
+    actual = pk.flash_attention_varlen_ref(
+        *given, mask=paddle.to_tensor(np.tile(terms, 2)), **options
+    )
+    for pair in zip(actual, (np.concatenate(out), np.hstack(lse)), strict=True):
+        assert_close(*pair, "", EXACT)

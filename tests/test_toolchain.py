@@ -80,7 +80,7 @@ def test_no_architecture_left():
 @pytest.mark.parametrize("paddle_cuda, warns", [("12.9", False), ("11.8", True)])
 def test_warnings_of_a_build(paddle_cuda, warns):
     target = target_for(75, 90, paddle_cuda=paddle_cuda)
-    dropped, *others = target.warnings(EXTENSIONS.values())
+    dropped, *others = target.warnings([EXTENSIONS["fused_ln"], EXTENSIONS["paddle_bwd_ops"]])
     assert dropped.startswith("sm_75 is dropped for paddle_bwd_ops")
     assert ["toolkit is CUDA 12.6, but Paddle was built with 11.8" in w for w in others] == [
         True

@@ -91,6 +91,7 @@ EXTENSIONS = {
         Extension("fused_ln", "fused_ln"),
         Extension("fast_ln", "fast_ln", kernels="fused_ln"),
         Extension("paddle_bwd_ops", "paddle_bwd_ops", "ops/attention", ("float16", "bfloat16")),
+        Extension("flash_attention", "ops/attention", gpu_dtypes=("float16", "bfloat16")),
         Extension("fused_softmax", "ops/softmax"),
         Extension("fused_rope", "ops/rope"),
     )

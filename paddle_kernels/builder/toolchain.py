@@ -14,7 +14,7 @@ from .process import BuildError, run
 DEFAULT_ARCHITECTURES = (75, 80, 90)
 # Each is the macro PK_NAME in the kernels: the first toolkit with it, and the architectures.
 _FEATURES = {
-    "WGMMA": (12.0, range(90, 91), "the attention kernel for Hopper"),
+    "WGMMA": (12.0, range(90, 91), "the attention kernels for Hopper"),
     "CLUSTERS": (12.1, range(90, 999), "clusters in wide norms and bulk prefetch in the softmax"),
 }
 _NVCC_FLAGS = "--extended-lambda --expt-relaxed-constexpr -Xcompiler=-fPIC,-fvisibility=hidden"

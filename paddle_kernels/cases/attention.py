@@ -50,7 +50,7 @@ def _additive(choose: Choices) -> Arguments:
     return _with_forward(problem, terms) | {"attn_mask": mask}
 
 
-def _bounds(choose: Choices, problem: Arguments, columns: int) -> Any:
+def flashmask_bounds(choose: Choices, problem: Arguments, columns: int) -> Any:
     (batch, queries, heads, _), keys = problem["q"].values.shape, problem["k"].values.shape[1]
     bounds = choose.rng.integers(-2, 2 * queries + 1, (batch, choose.divisor(heads), keys, columns))
     run = choose.among(1, 128)  # Where keys share their bounds, whole tiles are hidden.
@@ -59,14 +59,14 @@ def _bounds(choose: Choices, problem: Arguments, columns: int) -> Any:
 
 def _flashmask(choose: Choices) -> Arguments:
     problem = _problem(choose)
-    bounds = _bounds(choose, problem, choose.among(2, 1 if problem["causal"] else 4))
+    bounds = flashmask_bounds(choose, problem, choose.among(2, 1 if problem["causal"] else 4))
     indices = choose.indices(bounds, optional=False)
     return _with_forward(problem, bounds=bounds) | {"startend_row_indices": indices}
 
 
 def _start_rows(choose: Choices) -> Arguments:
     problem = _problem(choose)
-    bounds = _bounds(choose, problem, 1)
+    bounds = flashmask_bounds(choose, problem, 1)
     starts = {"attn_mask_start_row_indices": choose.indices(bounds[..., 0], optional=False)}
     return _with_forward(problem, bounds=bounds) | starts | {"attn_mask_start_row": 0}
 

@@ -44,8 +44,13 @@ def _error(case: Case, device: str, dtype: str) -> float:
     actual = _results(case, case.function, arguments, exact=False)
     paddle.set_device("cpu")
     expected = _results(case, case.reference, arguments, exact=True)
-    pairs = zip(actual, expected, strict=True)
-    return float(np.max([np.linalg.norm(a - e) / np.linalg.norm(e) for a, e in pairs]))
+    errors = []
+    for ours, exact in zip(actual, expected, strict=True):
+        compared = np.isfinite(exact) | (ours != exact)  # The log-sum-exp of nothing is -inf.
+        errors.append(
+            np.linalg.norm(ours[compared] - exact[compared]) / np.linalg.norm(exact[compared])
+        )
+    return float(np.max(errors))
 
 
 def _tensor(values: Any, dtype: str | paddle.dtype, exact: bool) -> Tensor:

@@ -9,7 +9,7 @@ from .._runtime.amp import as_dtype
 from .common import kept_where, widener
 
 
-def _heads_first(tensor: Tensor, heads: int) -> Tensor:
+def heads_first(tensor: Tensor, heads: int) -> Tensor:
     return _repeated(tensor.transpose([0, 2, 1, 3]), heads)
 
 
@@ -18,27 +18,27 @@ def _repeated(tensor: Tensor, heads: int) -> Tensor:
     return tensor.index_select(paddle.arange(heads) // (heads // tensor.shape[1]), axis=1)
 
 
-def visible_keys(q: Tensor, k: Tensor, causal: bool, bounds: Tensor | None = None) -> Tensor:
-    """Whether each query sees each key, under the causal rule and a FlashMask."""
-    i, j = paddle.arange(q.shape[1]).unsqueeze(1), paddle.arange(k.shape[1])
-    visible = i >= j * int(causal)
-    if bounds is None:
-        return visible
+def flashmask_keeps(q: Tensor, causal: bool, bounds: Tensor) -> Tensor:
+    """Whether a FlashMask lets each query see each key. The causal rule comes on top."""
+    i = paddle.arange(q.shape[1]).unsqueeze(1)
     s = _repeated(bounds.astype("int64"), q.shape[2]).unsqueeze(2).unbind(4)
     if len(s) == 1:
-        return visible & (i < s[0])
+        return i < s[0]
     if len(s) == 2 and not causal:
         return (i < s[0]) & (i >= s[1])
-    for begin, end in zip(s[::2], s[1::2], strict=True):
-        visible = visible & ((i < begin) | (i >= end))
-    return visible
+    first, *others = ((i < a) | (i >= b) for a, b in zip(s[::2], s[1::2], strict=True))
+    return first & others[0] if others else first
+
+
+def visible_keys(q: Tensor, k: Tensor, causal: bool, bounds: Tensor | None = None) -> Tensor:
+    """Whether each query sees each key, under the causal rule and a FlashMask."""
+    visible = paddle.arange(q.shape[1]).unsqueeze(1) >= paddle.arange(k.shape[1]) * int(causal)
+    return visible if bounds is None else visible & flashmask_keeps(q, causal, bounds)
 
 
 def _scores(q: Tensor, k: Tensor, mask: Tensor | None) -> Tensor:
     wide, heads = widener(q), q.shape[2]
-    products = paddle.matmul(
-        _heads_first(wide(q), heads), _heads_first(wide(k), heads), False, True
-    )
+    products = paddle.matmul(heads_first(wide(q), heads), heads_first(wide(k), heads), False, True)
     scores = products / wide(paddle.to_tensor(q.shape[3], "float64")).sqrt()
     return scores if mask is None else scores + wide(mask)
 
@@ -50,7 +50,7 @@ def attention_ref(
     weights = kept_where(visible, _scores(q, k, mask).exp())
     totals = weights.sum(3, keepdim=True)
     lse = paddle.where(totals == 0, paddle.full_like(totals, float("inf")), totals.log())
-    out = paddle.matmul(weights * (-lse).exp(), _heads_first(widener(q)(v), q.shape[2]))
+    out = paddle.matmul(weights * (-lse).exp(), heads_first(widener(q)(v), q.shape[2]))
     return [out.transpose([0, 2, 1, 3]), lse.squeeze(3)]
 
 
@@ -68,7 +68,7 @@ def _backward(
 ) -> list[Tensor]:
     wide, (batch, _, heads, size) = widener(q), q.shape
     queries, keys, values, outs, douts = (
-        _heads_first(wide(t), heads) for t in (q, k, v, out, out_grad)
+        heads_first(wide(t), heads) for t in (q, k, v, out, out_grad)
     )
     weights = (_scores(q, k, attn_mask) - wide(softmax_lse).unsqueeze(3)).exp()
     weights = kept_where(visible_keys(q, k, causal, bounds), weights)

@@ -59,6 +59,19 @@ def attention(function, *bounds):
     return backward, [HEADS, HEADS, HEADS, HEADS, (2, 2, 5), HEADS]
 
 
+def flash_attention(q, k, v, bias):
+    options = {"causal": True, "window": (3, 0), "key_lengths": ids()[:, 5] + 2, "return_lse": True}
+    rows = paddle.full([2, 1, 5, 1], 6, "int32")
+    capped = pk.flash_attention(q, k, v, mask=bias, scale=0.4, softcap=2.0)
+    masked = pk.flash_attention(q, k, v, mask=bias > -1, startend_row_indices=rows - 2, causal=True)
+    return capped, masked, *pk.flash_attention(q[:, :2], k, v, **options)
+
+
+def packed_attention(q, k, v):
+    starts = paddle.assign(np.array([0, 2, 7], "int32"))
+    return pk.flash_attention_varlen(q, k, v, starts, starts, causal=True, return_lse=True)
+
+
 def under_the_former_name(*arguments):
     with mock.patch.object(bwd._native.flash_attn_bwd, "name", "flash_attn_bwd"):
         return bwd.flash_attn_bwd(*arguments)
@@ -79,6 +92,11 @@ DIFFERENTIABLE = {
         lambda x: (pk.scaled_masked_softmax(x, x > 1, 0.7), pk.scaled_causal_softmax(x, 0.3)),
         [ROWS],
     ),
+    "paddle_kernels_flash_attention": (
+        flash_attention,
+        [HEADS, (2, 5, 1, 8), (2, 5, 1, 4), (5, 5)],
+    ),
+    "paddle_kernels_flash_attention_varlen": (packed_attention, [(7, 2, 8)] * 3),
     "paddle_kernels_rope": (lambda t: rotations(t), [HEADS]),
     "paddle_kernels_rope_qk": (
         lambda *pair: [y for both in rotations(pair) for y in both],
