@@ -22,6 +22,11 @@ FAMILIES = {
     "attention-mma": "attention.mma_rows",
     "attention-masked": "attention.masked_rows",
     "attention-variants": "attention.variant_rows",
+    "attention-wide": "attention.wide_rows",
+    "attention-forward": "attention_forward.rows",
+    "attention-forward-mma": "attention_forward.mma_rows",
+    "attention-decode": "attention_forward.decode_rows",
+    "attention-packed": "attention_forward.packed_rows",
     "softmax": "softmax.rows",
     "rope": "rope.rows",
 }

@@ -1,7 +1,7 @@
 """The attention backward against FlashAttention-2, cuDNN and FlexAttention, through PyTorch."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -11,7 +11,7 @@ from . import shapes
 from .attention_problem import Problem
 from .entry_points import Kernels
 from .report import Row
-from .timing import Call, measure
+from .timing import measure
 
 
 def _row(
@@ -45,6 +45,14 @@ def mma_rows(kernels: Kernels, peers: bool) -> Iterator[Row]:
     return _listed(kernels, ("fa2",) if peers else (), as_sm=80)
 
 
+def wide_rows(kernels: Kernels, peers: bool) -> Iterator[Row]:
+    names = ("fa2", "cudnn") if peers else ()
+    for shape in shapes.WIDE_ATTENTION:
+        problem = Problem(shape, True)
+        yield _row(kernels, problem, "mma.sync", names)
+        yield _row(kernels, problem, "wgmma", names, as_sm=90)
+
+
 def variant_rows(kernels: Kernels, peers: bool) -> Iterator[Row]:
     row = partial(_row, kernels, peers=("fa2", "cudnn") if peers else ())
     shape = (2, 4096, 16, 128)
@@ -56,7 +64,7 @@ def variant_rows(kernels: Kernels, peers: bool) -> Iterator[Row]:
         yield row(Problem(other, True), "causal")
 
 
-def _document_ends(batch: int, length: int) -> torch.Tensor:
+def document_ends(batch: int, length: int) -> torch.Tensor:
     """For each token, where its document ends. The last document of a row is cut short."""
     lengths, table = random.Random(0), []
     for _ in range(batch):
@@ -68,7 +76,7 @@ def _document_ends(batch: int, length: int) -> torch.Tensor:
     return torch.tensor(table, dtype=torch.int32, device="cuda")
 
 
-def _flex(problem: Problem, ends: torch.Tensor) -> Call:
+def compiled_flex(ends: torch.Tensor) -> Callable[..., torch.Tensor]:
     def sees(
         row: torch.Tensor, _: torch.Tensor, query: torch.Tensor, key: torch.Tensor
     ) -> torch.Tensor:
@@ -76,16 +84,16 @@ def _flex(problem: Problem, ends: torch.Tensor) -> Call:
 
     batch, length = ends.shape
     mask = create_block_mask(sees, batch, None, length, length)
-    return problem.peer(partial(torch.compile(flex_attention, dynamic=False), block_mask=mask))[0]
+    return partial(torch.compile(flex_attention, dynamic=False), block_mask=mask)
 
 
 def masked_rows(kernels: Kernels, peers: bool) -> Iterator[Row]:
     for shape in shapes.PACKED_ATTENTION:
-        ends = _document_ends(*shape[:2])
+        ends = document_ends(*shape[:2])
         problem = Problem(shape, True, document_ends=ends)
         others = {"dense causal": Problem(shape, True).ours(kernels)[0]}
         if peers:
-            others["flex"] = _flex(problem, ends)
+            others["flex"] = problem.peer(compiled_flex(ends))[0]
         yield measure(
             ("attention", "bwd", shape, "flashmask"), problem.ours(kernels)[0], None, others
         )

@@ -1,6 +1,7 @@
 """One attention backward: its inputs, its float64 answer, our kernel and PyTorch's."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,15 @@ from .entry_points import Kernels
 from .timing import Call, with_backward
 
 _BACKENDS = {"fa2": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTION}
+
+
+def sdpa(
+    name: str, causal: bool, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor
+) -> torch.Tensor:
+    """One of PyTorch's backends, on tensors with heads first."""
+    with sdpa_kernel(_BACKENDS[name]):
+        is_grouped = k.shape[1] != q.shape[1]
+        return scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=is_grouped)
 
 
 class Problem:
@@ -84,6 +94,4 @@ class Problem:
         return backward, backward()
 
     def sdpa(self, name: str) -> tuple[Call, Sequence[torch.Tensor]]:
-        options = {"is_causal": self.causal, "enable_gqa": self.k.shape != self.q.shape}
-        with sdpa_kernel(_BACKENDS[name]):
-            return self.peer(lambda *qkv: scaled_dot_product_attention(*qkv, **options))
+        return self.peer(partial(sdpa, name, self.causal))

@@ -26,8 +26,23 @@ ATTENTION = (
     ((2, 8192, 16, 128), False),
     ((4, 4096, 32, 64), True),
 )
+WIDE_ATTENTION = ((1, 4096, 16, 192), (2, 4096, 8, 256))
 PACKED_ATTENTION = ((2, 8192, 16, 128), (2, 8192, 32, 64))
 DOCUMENT_LENGTHS = (256, 2048)
+
+# batch x queries x keys x heads x key heads x head size, and whether causal
+ATTENTION_FORWARD = (
+    ((4, 4096, 4096, 16, 16, 128), True),
+    ((2, 8192, 8192, 16, 16, 128), True),
+    ((2, 8192, 8192, 16, 16, 128), False),
+    ((4, 4096, 4096, 32, 32, 64), True),
+    ((2, 8192, 8192, 32, 8, 128), True),
+    ((2, 4096, 4096, 8, 8, 256), True),
+    ((16, 512, 512, 16, 16, 128), True),
+)
+ATTENTION_DECODE = tuple(
+    (b, 1, keys, 32, 8, 128) for b, keys in ((1, 32768), (16, 8192), (64, 2048))
+)
 
 # batch x heads x queries x keys
 SOFTMAX = tuple((8, 16, length, length) for length in (512, 2048, 4096))
