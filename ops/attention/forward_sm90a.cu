@@ -157,11 +157,13 @@ class Warpgroup {
 
   __device__ void visit_blocks(Softmax& softmax, Out& out) {
     Scores scores = {};
+    s.keys.consumer_wait(step);
     Visit visit = start_scores(scores);
     Turns::pass(group);
     wgmma_wait<0>(scores);
     to_weights(softmax, scores, visit);
     Weights weights = Weights::rounded(scores);
+    if (!(visit.flags & kLastOfJob)) s.keys.consumer_wait(step + 1);
     while (!(visit.flags & kLastOfJob)) {
       ++step;
       visit = start_scores(scores);
@@ -169,6 +171,9 @@ class Warpgroup {
       Turns::pass(group);
       wgmma_wait<1>(scores);
       to_weights(softmax, scores, visit);
+      fence_registers(scores);
+      // Waiting ends the basic block, or ptxas would wait for p v before the exponentials.
+      if (!(visit.flags & kLastOfJob)) s.keys.consumer_wait(step + 1);
       wgmma_wait<0>(out);
       s.values.consumer_release(step - 1);
       fence_registers(scores);  // The product that has just ended was reading `weights`.
@@ -181,7 +186,6 @@ class Warpgroup {
   }
 
   __device__ Visit start_scores(Scores& scores) {
-    s.keys.consumer_wait(step);
     const Visit visit = s.visits[step % kStages];
     Turns::wait(group);
     wgmma_async<T, S::kFeatures>(scores, k_major(s.q, group * kGroupRows),

@@ -43,14 +43,19 @@ __device__ void add_mask(float (&scores)[kCount], const Rows& rows, int first_ke
 
 template <int kCount>
 __device__ void hide_outside_band(float (&scores)[kCount], const Rows& rows, int first_key) {
-  const int key = first_key + lane() % 4 * 2;
+  static_assert(kCount <= 64);
+  // A bit for each of the lane's keys in a row, set from `key` on.
+  const auto from = [&](int key) {
+    const unsigned column = max(key - first_key - lane() % 4 * 2, 0);
+    return __funnelshift_lc(0, ~0u, column / 8 * 2 + min(column % 8, 2u));
+  };
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const auto seen = rows.job.sequence.keys_seen_by(rows.query(half), rows.query(half));
-    const unsigned before = key - seen.begin, count = max(seen.end - seen.begin, 0);
+    const uint32_t hidden = ~from(seen.begin) | from(seen.end);
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (i / 2 % 2 == half && before + column_of(i) >= count) scores[i] = -INFINITY;
+    for (int bit = 0; bit < kCount / 2; ++bit) {
+      if (hidden >> bit & 1) scores[bit / 2 * 4 + 2 * half + bit % 2] = -INFINITY;
     }
   }
 }
