@@ -7,12 +7,12 @@ from pathlib import Path
 
 from paddle_kernels.builder.extensions import SOURCE_ROOT
 from paddle_kernels.builder.library import write_library
-from paddle_kernels.builder.toolchain import default_jobs, find_cuda, find_toolchain
+from paddle_kernels.builder.toolchain import default_jobs, find_toolchain
 
 
 def build_library(present: Iterable[int] = ()) -> Path:
     """`present` holds the architectures of this machine's GPUs."""
-    toolchain = find_toolchain(find_cuda(present))
+    toolchain = find_toolchain(present)
     folder = SOURCE_ROOT / "build"
     return write_library(toolchain, folder / "library", folder, default_jobs())
 

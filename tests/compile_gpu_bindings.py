@@ -7,16 +7,16 @@ from paddle.utils.cpp_extension.extension_utils import find_paddle_includes
 
 from paddle_kernels.builder.extensions import EXTENSIONS, SOURCE_ROOT
 from paddle_kernels.builder.process import run
-from paddle_kernels.builder.toolchain import default_jobs, find_cuda, find_toolchain
+from paddle_kernels.builder.toolchain import default_jobs, find_toolchain
 
-cuda = find_cuda([])
-folders = [*find_paddle_includes(), sysconfig.get_path("include"), *cuda.include_dirs]
+toolchain = find_toolchain([])
+folders = [*find_paddle_includes(), sysconfig.get_path("include"), *toolchain.folders["include"]]
 flags = ["-std=c++17", "-fsyntax-only", "-DPADDLE_WITH_CUDA", "-DPADDLE_WITH_CUSTOM_KERNEL"]
 
 
 def compile_binding(source):
     includes = (f"-I{folder}" for folder in (SOURCE_ROOT, *folders))
-    run([*find_toolchain(cuda).cxx, *flags, *includes, source], f"compiling {source}")
+    run([*toolchain.cxx, *flags, *includes, source], f"compiling {source}")
     return source.parent.name, source.name
 
 

@@ -12,30 +12,28 @@ import paddle
 import pytest
 
 from paddle_kernels.builder import extensions
-from paddle_kernels.builder.build import Target, find_target, link_step
+from paddle_kernels.builder.build import link_step, paddles_toolchain, record_for
 from paddle_kernels.builder.extensions import EXTENSIONS, SOURCE_ROOT, Extension
 from paddle_kernels.builder.process import LOCK_FILE, BuildError
-from paddle_kernels.builder.record import Runtime
 from paddle_kernels.builder.toolchain import (
-    Cuda,
     Toolchain,
     choose_architectures,
-    find_cuda,
     find_toolchain,
     keep_servable,
 )
 from paddle_kernels.builder.tools import provide
 
-NEEDS_NVCC = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+NEEDS_NVCC = pytest.mark.skipif(
+    not (shutil.which("nvcc") or os.getenv("CUDA_HOME")), reason="needs nvcc"
+)
 
 
-def target_for(*architectures, release="12.6", paddle_cuda="12.6"):
-    cuda = Cuda(Path("/cuda"), f"release {release}, V{release}.85", architectures)
-    return Target(Runtime("3.3.1", "", paddle_cuda, "3.11"), Path(), Toolchain(("c++",), "", cuda))
+def toolchain_for(*architectures, release=12.6):
+    return Toolchain(["nvcc"], ["c++"], "", release, architectures)
 
 
-def planned(extension, target):
-    commands = target.toolchain.commands(extension).items()
+def planned(extension, toolchain):
+    commands = toolchain.commands(extension)
     return {s.name: " ".join(command) for s, command in commands if s.suffix == ".cu"}
 
 
@@ -79,14 +77,16 @@ def test_no_architecture_left():
 
 @pytest.mark.parametrize("paddle_cuda, warns", [("12.9", False), ("11.8", True)])
 def test_warnings_of_a_build(paddle_cuda, warns):
-    target = target_for(75, 90, paddle_cuda=paddle_cuda)
-    dropped, *others = target.warnings([EXTENSIONS["fused_ln"], EXTENSIONS["paddle_bwd_ops"]])
+    toolchain = toolchain_for(75, 90)
+    dropped, *others = toolchain.warnings(
+        [EXTENSIONS["fused_ln"], EXTENSIONS["paddle_bwd_ops"]], paddle_cuda
+    )
     assert dropped.startswith("sm_75 is dropped for paddle_bwd_ops")
     assert ["toolkit is CUDA 12.6, but Paddle was built with 11.8" in w for w in others] == [
         True
     ] * warns
-    assert target.record(EXTENSIONS["paddle_bwd_ops"]).architectures == [90]
-    assert target.record(EXTENSIONS["fused_ln"]).architectures == [75, 90]
+    assert record_for(EXTENSIONS["paddle_bwd_ops"], toolchain).architectures == [90]
+    assert record_for(EXTENSIONS["fused_ln"], toolchain).architectures == [75, 90]
 
 
 @NEEDS_NVCC
@@ -96,7 +96,7 @@ def test_architectures_come_from_paddles_gpus(monkeypatch):
     monkeypatch.setattr(paddle.version, "cuda", lambda: "12.6")
     monkeypatch.setattr(paddle.device.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(paddle.device.cuda, "get_device_capability", [(9, 0), (8, 6)].__getitem__)
-    assert find_target().toolchain.cuda.architectures == (86, 90)
+    assert paddles_toolchain().architectures == (86, 90)
 
 
 def test_no_nvcc(tmp_path, monkeypatch):
@@ -104,22 +104,23 @@ def test_no_nvcc(tmp_path, monkeypatch):
     with pytest.raises(
         BuildError, match=r"need nvcc, which was not found under CUDA_HOME.*toolkit"
     ):
-        find_cuda([90])
+        find_toolchain([90])
 
 
 @NEEDS_NVCC
 def test_toolkits_folders_are_found():
-    cuda = find_cuda([80])
-    assert any(Path(folder, "cuda_runtime.h").exists() for folder in cuda.include_dirs)
-    assert any(Path(folder, "libcudart.so").exists() for folder in cuda.library_dirs)
+    folders = find_toolchain([80]).folders
+    assert any(Path(folder, "cuda_runtime.h").exists() for folder in folders["include"])
+    assert any(Path(folder, "libcudart.so").exists() for folder in folders["lib"])
 
 
+@NEEDS_NVCC
 @pytest.mark.parametrize("setting", ["{}", "env {} -pipe"])
 def test_cxx_is_nvccs_host_compiler(tmp_path, monkeypatch, setting):
     compiler = tmp_path / "g++-11"
     compiler.symlink_to(shutil.which("g++"))
     monkeypatch.setenv("CXX", setting.format(compiler))
-    command = find_toolchain(target_for(80).toolchain.cuda).driver
+    command = find_toolchain([80]).driver
     assert command[command.index("-ccbin") + 1] == str(compiler)
 
 
@@ -136,28 +137,29 @@ def test_architectures_belong_to_the_source(tmp_path, monkeypatch, architectures
     (tmp_path / "gemm").mkdir()
     for name in ("cast.cu", "gemm_sm89.cu", "gemm_sm90a.cu"):
         (tmp_path / "gemm" / name).touch()
-    target = target_for(*architectures)
-    commands = planned(Extension("gemm", "gemm"), target)
+    toolchain = toolchain_for(*architectures)
+    commands = planned(Extension("gemm", "gemm"), toolchain)
     assert {name: re.findall(r"code=sm_(\w+)", text) for name, text in commands.items()} == expected
     assert f"code=compute_{architectures[-1]}" in commands["cast.cu"]  # PTX, for newer GPUs.
     assert all(f"-DPK_WGMMA={'gemm_sm90a.cu' in commands:d}" in text for text in commands.values())
-    assert planned(Extension("moe", "moe", kernels="gemm"), target) == commands
+    assert planned(Extension("moe", "moe", kernels="gemm"), toolchain) == commands
 
 
-@pytest.mark.parametrize(
-    "release, wgmma, clusters", [("11.8", 0, 0), ("12.0", 1, 0), ("12.1", 1, 1)]
-)
+@pytest.mark.parametrize("release, wgmma, clusters", [(11.8, 0, 0), (12.0, 1, 0), (12.1, 1, 1)])
 def test_what_a_toolkit_lacks_is_left_out_and_recorded(release, wgmma, clusters):
-    target, attention = target_for(80, 90, release=release), EXTENSIONS["paddle_bwd_ops"]
-    commands, left_out = planned(attention, target), " ".join(target.record(attention).left_out)
+    toolchain, attention = toolchain_for(80, 90, release=release), EXTENSIONS["paddle_bwd_ops"]
+    commands, left_out = (
+        planned(attention, toolchain),
+        " ".join(record_for(attention, toolchain).left_out),
+    )
     assert ("backward_sm90a.cu" in commands) == ("for Hopper" not in left_out) == wgmma
     assert f"-DPK_CLUSTERS={clusters}" in commands["backward_cuda.cu"]
     assert ("clusters" not in left_out) == clusters
-    assert not target_for(80, release=release).record(attention).left_out
+    assert not toolchain_for(80, release=release).left_out()
 
 
 def test_bindings_serve_every_architecture(tmp_path):
-    links = [link_step(EXTENSIONS["fused_ln"], target_for(sm), tmp_path) for sm in (75, 90)]
+    links = [link_step(EXTENSIONS["fused_ln"], toolchain_for(sm), tmp_path) for sm in (75, 90)]
     assert links[0].product != links[1].product
     assert "binding" in links[0].inputs[-1].product == links[1].inputs[-1].product
 

@@ -9,12 +9,12 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from .archives import write_sdist, write_wheel
-from .build import built, find_target
+from .build import built, paddles_toolchain
 from .extensions import EXTENSIONS, SOURCE_ROOT
 from .install import install, outdated
 from .library import write_library
 from .process import BuildError
-from .toolchain import DEFAULT_ARCHITECTURES, default_jobs, find_cuda, find_toolchain
+from .toolchain import DEFAULT_ARCHITECTURES, default_jobs, find_toolchain
 
 _COMMANDS = {
     "install": "compile and install",
@@ -69,7 +69,7 @@ def _perform(arguments: argparse.Namespace, editable: bool) -> Path:
     if command == "sdist":
         return write_sdist(dist_dir, build_dir)
     if command == "library":
-        toolchain = find_toolchain(None if arguments.cpu_only else find_cuda([]))
+        toolchain = find_toolchain(None if arguments.cpu_only else [])
         return write_library(toolchain, dist_dir, build_dir, arguments.jobs)
     site = (arguments.target or Path(sysconfig.get_path("platlib"))).resolve()
     if site == build_dir:
@@ -81,7 +81,7 @@ def _perform(arguments: argparse.Namespace, editable: bool) -> Path:
     with (
         nullcontext(dict.fromkeys(extensions))
         if arguments.jit
-        else built(extensions, find_target(), build_dir, arguments.jobs)
+        else built(extensions, paddles_toolchain(), build_dir, arguments.jobs)
     ) as libraries:
         if command == "bdist_wheel":
             return write_wheel(libraries, dist_dir, build_dir, editable)

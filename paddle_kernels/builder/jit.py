@@ -3,12 +3,12 @@
 import os
 from pathlib import Path
 
-from .build import Target, built, find_target
+from .build import binding_settings, built, paddles_toolchain, record_for
 from .extensions import Extension, digest
 from .layout import copy_library
 from .process import tell
 from .record import LIBRARY, damage
-from .toolchain import default_jobs
+from .toolchain import Toolchain, default_jobs
 
 
 def cache_dir() -> Path:
@@ -16,17 +16,17 @@ def cache_dir() -> Path:
     return Path(os.environ.get("PADDLE_KERNELS_CACHE") or caches / "paddle_kernels").resolve()
 
 
-def cached_path(extension: Extension, target: Target) -> Path:
-    commands, cuda = target.toolchain.commands(extension), target.toolchain.cuda
-    key = digest(target.record(extension), target.binding_settings, commands, cuda and cuda.version)
+def cached_path(extension: Extension, toolchain: Toolchain) -> Path:
+    commands = toolchain.commands(extension)
+    key = digest(record_for(extension, toolchain), binding_settings(toolchain), *commands)
     return cache_dir() / f"{extension.name}-{key}" / LIBRARY
 
 
 def compiled_library(extension: Extension) -> Path:
-    target = find_target()
-    if damage(library := cached_path(extension, target)):
+    toolchain = paddles_toolchain()
+    if damage(library := cached_path(extension, toolchain)):
         tell(f"paddle_kernels: compiling {extension.name}, once")
-        with built([extension], target, cache_dir() / "build", default_jobs()) as libraries:
+        with built([extension], toolchain, cache_dir() / "build", default_jobs()) as libraries:
             if damage(library):  # Another rank may have come first, and be loading it.
                 library.unlink(missing_ok=True)
                 copy_library(libraries[extension], library.parent)

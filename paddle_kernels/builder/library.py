@@ -16,7 +16,7 @@ def write_library(toolchain: Toolchain, destination: Path, build_dir: Path, jobs
     product = f"kernels-{digest(toolchain.driver, *steps)}.so"
     command = [*toolchain.driver, "-shared", *steps, "-o", product]
     link = Step(product, command, "linking the kernels", 1, [*steps.values()])
-    with made([link], toolchain.warnings(EXTENSIONS.values()), build_dir, jobs):
+    with made([link], toolchain.warnings(EXTENSIONS.values(), None), build_dir, jobs):
         destination.mkdir(parents=True, exist_ok=True)
         (destination / "paddle_kernels.h").write_text(standalone_header(), "utf-8")
         return Path(shutil.copy(build_dir / product, destination / "libpaddle_kernels.so"))

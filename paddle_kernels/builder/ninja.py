@@ -27,10 +27,10 @@ class Step(NamedTuple):
 
 
 @contextmanager
-def made(goals: Iterable[Step], warnings: list[str], build_dir: Path, jobs: int) -> Iterator[None]:
+def made(goals: Iterable[Step], notes: Iterable[str], build_dir: Path, jobs: int) -> Iterator[None]:
     """The products stay as they are until the context ends."""
-    for warning in warnings:
-        tell(f"warning: {warning}")
+    for note in notes:
+        tell(f"warning: {note}")
     steps = {step.product: step for goal in goals for step in (*goal.inputs, goal)}.values()
     program = shutil.which("ninja", path=Path(sys.executable).parent) or shutil.which("ninja")
     ninja = [program or str(provide("ninja", "bin/ninja", build_dir)), f"-j{jobs}"]

@@ -3,8 +3,6 @@
 Run as a script in the build folder, once for each product: that machinery keeps global state.
 """
 
-import contextlib
-import io
 import json
 import os
 import sys
@@ -15,13 +13,14 @@ from pathlib import Path
 request, product = json.loads(sys.argv[1]), Path(sys.argv[2]).resolve()
 flags = ["-std=c++17", "-O2", "-g0", "-w", "-fvisibility=hidden", *request["defines"]]
 flags += ["-MMD", "-MF", f"{product}.d", "-MT", product.name]
-if "cuda" in request:
-    os.environ["CUDA_HOME"] = request["cuda"]
+if "home" in request:
+    os.environ["CUDA_HOME"] = request["home"]
     flags.append("-DPADDLE_WITH_CUDA")
 # Our kernels are already compiled, and Paddle 3 fails on forms of the list that we accept.
 os.environ.pop("PADDLE_CUDA_ARCH_LIST", None)
 os.environ["MAX_JOBS"] = "1"
 warnings.simplefilter("ignore")
+os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Compilers report on stderr.
 
 import setuptools  # noqa: E402
 from paddle.utils import cpp_extension  # noqa: E402 (it reads CUDA_HOME on import)
@@ -33,9 +32,9 @@ class LibraryOnly(cpp_extension.BuildExtension):
         setuptools.command.build_ext.build_ext.run(self)
 
 
-extension = (cpp_extension.CUDAExtension if "cuda" in request else cpp_extension.CppExtension)(
+extension = (cpp_extension.CUDAExtension if "home" in request else cpp_extension.CppExtension)(
     sources=[request["source"]],
-    include_dirs=request["include"],
+    include_dirs=[request["root"], *request.get("include", ())],
     library_dirs=[*request.get("lib", ())],
     runtime_library_dirs=[*request.get("lib", ())],
     extra_objects=[*map(os.path.abspath, request["objects"])],
@@ -45,10 +44,7 @@ extension = (cpp_extension.CUDAExtension if "cuda" in request else cpp_extension
 )
 extension.name = "_native"
 # A fresh folder each time: Paddle 3 links old objects even after a compile has failed.
-with (
-    tempfile.TemporaryDirectory(dir=product.parent) as scratch,
-    contextlib.redirect_stdout(io.StringIO()),
-):
+with tempfile.TemporaryDirectory(dir=product.parent) as scratch:
     os.chdir(scratch)
     words = ["--quiet", "build_ext", "--build-lib", "lib", "--build-temp", "objects"]
     setuptools.setup(

@@ -51,9 +51,10 @@ class Record:
         fields = json.loads(cls.path(library).read_text())
         return cls(**fields | {"runtime": Runtime(**fields["runtime"])})
 
-    def write(self, library: Path) -> None:
+    def write(self, library: Path) -> Path:
         fields = asdict(self) | {"checksum": checksum(library)}
         self.path(library).write_text(json.dumps(fields, indent=1) + "\n")
+        return library
 
     def mismatch(self) -> str | None:
         """Why the library must not be loaded into this process."""

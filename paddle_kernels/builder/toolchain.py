@@ -4,9 +4,11 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
+from typing import Any
 
 from .extensions import LEAST_ARCHITECTURE, SOURCE_ROOT, Extension, least_architecture
 from .process import BuildError, run
@@ -24,93 +26,67 @@ _CPU_FLAGS = "-fPIC -fvisibility=hidden -pthread -fopenmp-simd -fno-trapping-mat
 
 
 @dataclass(frozen=True)
-class Cuda:
-    home: Path
-    version: str
-    architectures: Sequence[int]  # Ascending; 90 is sm_90.
+class Toolchain:
+    driver: list[str]  # Compiles for the GPU, if there is a toolkit, and links.
+    cxx: list[str]
+    versions: str  # As the compilers give them.
+    release: float = 0  # Of the CUDA toolkit. Without one, the fields from here on are empty.
+    architectures: Sequence[int] = ()  # Ascending; 90 is sm_90.
     dropped: Sequence[str] = ()  # A warning for each that was wanted too.
-    include_dirs: Sequence[str] = ()
-    library_dirs: Sequence[str] = ()
+    folders: dict[str, Any] = field(default_factory=dict)  # Its "home", "include" and "lib".
 
-    @property
-    def release(self) -> str:
-        return re.findall(r"release ([\d.]+)", self.version)[0]
+    def could_use(self, feature: str) -> bool:
+        return any(sm in _FEATURES[feature][1] for sm in self.architectures)
 
-    @property
-    def features(self) -> dict[str, bool]:
-        """Whether this toolkit has each one that the architectures could use."""
-        wanted = (name for name, row in _FEATURES.items() if set(self.architectures) & set(row[1]))
-        return {name: float(self.release) >= _FEATURES[name][0] for name in wanted}
+    def has(self, feature: str) -> bool:
+        return self.could_use(feature) and self.release >= _FEATURES[feature][0]
 
-    @property
     def left_out(self) -> list[str]:
-        rows = (_FEATURES[name] for name, is_present in self.features.items() if not is_present)
+        rows = (_FEATURES[f] for f in _FEATURES if self.could_use(f) and not self.has(f))
         return [f"{what} (nvcc {release} or newer)" for release, _, what in rows]
 
     def serving(self, least: int) -> list[int]:
-        """The architectures for a source that needs `least`; never none, since it must link."""
-        return [sm for sm in self.architectures if sm >= least] or [least]
+        """The architectures for a source that needs `least`; with CUDA never none, so it links."""
+        return [sm for sm in self.architectures if sm >= least] or ([least] if self.release else [])
 
-    def flags(self, source: Path) -> list[str]:
+    def commands(self, extension: Extension) -> Iterator[tuple[Path, list[str]]]:
+        """What compiles each kernel source that this toolchain serves, but for the output."""
+        for source in extension.kernel_sources():
+            rest = ["-std=c++17", "-O3", f"-I{SOURCE_ROOT}", "-c", str(source)]
+            if source.suffix == ".cc":
+                yield source, [*self.cxx, *_CPU_FLAGS.split(), *rest]
+            elif self.has("WGMMA") if source.match("*_sm90a.cu") else self.release:
+                yield source, [*self.driver, *_NVCC_FLAGS.split(), *self._gpu_flags(source), *rest]
+
+    def _gpu_flags(self, source: Path) -> list[str]:
         served = self.serving(least_architecture(source))
         codes = [f"compute_{sm},code=sm_{sm}" for sm in served]
         codes.append(f"compute_{served[-1]},code=compute_{served[-1]}")  # PTX, for newer GPUs.
         if source.match("*_sm90a.cu"):
             codes = ["compute_90a,code=sm_90a"]
-        macros = [f"-DPK_{name}={self.features.get(name, False):d}" for name in _FEATURES]
+        macros = [f"-DPK_{name}={self.has(name):d}" for name in _FEATURES]
         return [*(f"-gencode=arch={c}" for c in codes), *macros, f"-DPK_NEWEST_SM={served[-1]}"]
 
-
-@dataclass(frozen=True)
-class Toolchain:
-    cxx: Sequence[str]
-    cxx_version: str
-    cuda: Cuda | None
-
-    @property
-    def driver(self) -> list[str]:
-        return _nvcc(self.cuda.home / "bin/nvcc") if self.cuda else [*self.cxx, "-pthread"]
-
-    def commands(self, extension: Extension) -> dict[Path, list[str]]:
-        """What compiles each kernel source that this toolchain serves, but for the output."""
-        commands, cuda = {}, self.cuda
-        for source in extension.kernel_sources():
-            rest = ["-std=c++17", "-O3", f"-I{SOURCE_ROOT}", "-c", str(source)]
-            if source.suffix == ".cc":
-                commands[source] = [*self.cxx, *_CPU_FLAGS.split(), *rest]
-            elif cuda and (cuda.features.get("WGMMA") or not source.match("*_sm90a.cu")):
-                commands[source] = [*self.driver, *_NVCC_FLAGS.split(), *cuda.flags(source), *rest]
-        return commands
-
-    def warnings(self, extensions: Iterable[Extension]) -> list[str]:
-        if not (cuda := self.cuda):
-            return []
-        return [*cuda.dropped, *(f"this nvcc leaves out {what}" for what in cuda.left_out)] + [
-            f"sm_{sm} is dropped for {e.name}, whose kernels need sm_{e.least_architecture}"
-            for e in extensions
-            for sm in cuda.architectures
-            if sm < e.least_architecture
-        ]
+    def warnings(self, extensions: Iterable[Extension], paddle_cuda: str | None) -> Iterator[str]:
+        yield from (*self.dropped, *(f"this nvcc leaves out {what}" for what in self.left_out()))
+        for extension, sm in product(extensions, self.architectures):
+            if sm < (least := extension.least_architecture):
+                yield f"sm_{sm} is dropped for {extension.name}, whose kernels need sm_{least}"
+        if paddle_cuda and not paddle_cuda.startswith(f"{int(self.release)}."):
+            yield (
+                f"the toolkit is CUDA {self.release}, but Paddle was built with {paddle_cuda}; "
+                "the driver must support both. CUDA_HOME selects another"
+            )
 
 
-def _cxx() -> list[str]:
+def find_toolchain(present: Iterable[int] | None) -> Toolchain:
+    """`present` holds the architectures of this machine's GPUs. None leaves CUDA out."""
     cxx = shlex.split(os.environ.get("CXX") or "c++")
     if not shutil.which(cxx[0]):
         raise BuildError(f"no C++ compiler: {cxx[0]} was not found. Install g++, or set CXX.")
-    return cxx
-
-
-def _nvcc(path: Path | str) -> list[str]:
-    """In CXX the compiler comes after any launcher, such as ccache, and before any options."""
-    return [str(path), "-ccbin", [found for found in map(shutil.which, _cxx()) if found][-1]]
-
-
-def find_toolchain(cuda: Cuda | None) -> Toolchain:
-    return Toolchain(_cxx(), run([*_cxx(), "--version"], "asking the C++ compiler's version"), cuda)
-
-
-def find_cuda(present: Iterable[int]) -> Cuda:
-    """`present` holds the architectures of this machine's GPUs."""
+    versions = run([*cxx, "--version"], "asking the C++ compiler's version")
+    if present is None:
+        return Toolchain([*cxx, "-pthread"], cxx, versions)
     wanted = choose_architectures(os.environ.get("PADDLE_CUDA_ARCH_LIST", ""), present)
     home = os.environ.get("CUDA_HOME")
     search = f"{home}/bin" if home else f"{os.environ.get('PATH', '')}:/usr/local/cuda/bin"
@@ -120,18 +96,19 @@ def find_cuda(present: Iterable[int]) -> Cuda:
             f"the GPU kernels need nvcc, which was not found {searched}. Install the CUDA toolkit "
             "and set CUDA_HOME to it, or install the CPU-only paddlepaddle."
         )
-    # That may be a wrapper script, and conda keeps headers elsewhere, so ask nvcc where they are.
-    plan, version, known = (
-        run([*_nvcc(nvcc), *words.split()], f"nvcc {words}")
-        for words in ("--dryrun -E -x cu /dev/null", "--version", "--list-gpu-arch")
-    )
-    return Cuda(
-        Path(re.findall(r"_HERE_=(.*)", plan)[0]).resolve().parent,
-        version,
-        *keep_servable(wanted, [int(sm) for sm in re.findall(r"compute_(\d+)", known)]),
-        include_dirs=sorted(set(re.findall(r'"-(?:I|isystem" ")([^"]+)', plan))),
-        library_dirs=[path for path in re.findall(r'"-L([^"]+)', plan) if "/stubs" not in path],
-    )
+    # In CXX the compiler comes after any launcher, such as ccache, and before any options.
+    driver = [nvcc, "-ccbin", [*filter(None, map(shutil.which, cxx))][-1]]
+    # nvcc may be a wrapper script, and conda keeps headers elsewhere, so ask it where they are.
+    queries = ("--dryrun -E -x cu /dev/null", "--version", "--list-gpu-arch")
+    plan, version, known = (run([*driver, *words.split()], f"nvcc {words}") for words in queries)
+    folders = {
+        "home": Path(re.findall(r"_HERE_=(.*)", plan)[0]).resolve().parent,
+        "include": sorted(set(re.findall(r'"-(?:I|isystem" ")([^"]+)', plan))),
+        "lib": [path for path in re.findall(r'"-L([^"]+)', plan) if "/stubs" not in path],
+    }
+    release = float(re.findall(r"release ([\d.]+)", version)[0])
+    kept, dropped = keep_servable(wanted, [*map(int, re.findall(r"compute_(\d+)", known))])
+    return Toolchain(driver, cxx, versions + version, release, kept, dropped, folders)
 
 
 def choose_architectures(setting: str, present: Iterable[int]) -> tuple[int, ...]:

@@ -6,13 +6,13 @@ from typing import Any
 
 from .. import __version__
 from .._runtime.loading import REBUILD, installed_folder
-from ..builder.build import Target, find_target, gpu_architectures, import_paddle
+from ..builder.build import gpu_architectures, import_paddle, paddles_toolchain, record_for
 from ..builder.extensions import EXTENSIONS, FLOATS, Extension
 from ..builder.jit import cache_dir, cached_path
 from ..builder.layout import MARKER
 from ..builder.process import BuildError, run
 from ..builder.record import LIBRARY, Record, Runtime, damage
-from ..builder.toolchain import find_cuda, find_toolchain
+from ..builder.toolchain import Toolchain, find_toolchain
 
 
 @dataclass
@@ -40,14 +40,16 @@ def gather() -> dict[str, Any]:
             return None
 
     runtime = Runtime.current() if attempt(import_paddle) else None
-    target = attempt(find_target) if runtime else None
+    toolchain = attempt(paddles_toolchain) if runtime else None
     present = gpu_architectures() if runtime and runtime.cuda else []
-    cuda = attempt(lambda: find_cuda(present), is_needed=False)
+    cuda = attempt(lambda: find_toolchain(present), is_needed=False)
     compilers = attempt(lambda: find_toolchain(None), is_needed=False)
     query = ["nvidia-smi", "--query-gpu=driver_version,name", "--format=csv,noheader"]
     listing = attempt(lambda: run(query, "asking the driver"), is_needed=False) or ""
     gpus = [line.split(", ", 1) for line in listing.splitlines() if ", " in line]
-    warnings = target.warnings([*EXTENSIONS.values()]) if target else []
+    warnings = (
+        [*toolchain.warnings(EXTENSIONS.values(), runtime.cuda)] if runtime and toolchain else []
+    )
     if gpus and runtime and not runtime.cuda:
         warnings.append("this Paddle is for the CPU alone; the GPU needs paddlepaddle-gpu")
     obstacle = problems[0] if problems else None
@@ -56,15 +58,15 @@ def gather() -> dict[str, Any]:
         "python": platform.python_version(),
         "paddle": runtime and runtime.paddle,
         "paddle_cuda": runtime and runtime.cuda,
-        "compiler": compilers and compilers.cxx_version.splitlines()[0],
-        "toolkit": cuda and f"{cuda.release} in {cuda.home}",
+        "compiler": compilers and compilers.versions.splitlines()[0],
+        "toolkit": cuda and f"{cuda.release} in {cuda.folders['home']}",
         "driver": gpus[0][0] if gpus else None,
         "gpus": [name for _, name in gpus],
         "gpu_architectures": present,
         "cache": str(cache_dir()),
         "warnings": warnings,
         "extensions": [
-            vars(_status(extension, runtime, target, obstacle, present))
+            vars(_status(extension, runtime, toolchain, obstacle, present))
             for extension in EXTENSIONS.values()
         ],
     }
@@ -73,7 +75,7 @@ def gather() -> dict[str, Any]:
 def _status(
     extension: Extension,
     runtime: Runtime | None,
-    target: Target | None,
+    toolchain: Toolchain | None,
     obstacle: str | None,
     present: list[int],
 ) -> Status:
@@ -88,15 +90,15 @@ def _status(
         status = Status(name, "installed")
         if mismatch := record.mismatch():
             status = Status(name, "incompatible", reason=mismatch, fix=REBUILD)
-    elif target is None:
+    elif toolchain is None:
         reason, _, fix = str(obstacle).rpartition(". ")
         return Status(name, "not buildable", reason=reason or fix, fix=fix if reason else None)
     else:
-        record = target.record(extension)
+        record = record_for(extension, toolchain)
         if not folder:
             fix = f"python setup_ops.py install --only {name}, or paddle_kernels.load({name!r})"
             status = Status(name, "buildable", reason="not installed", fix=fix)
-        elif not (cached := cached_path(extension, target)).parent.exists():
+        elif not (cached := cached_path(extension, toolchain)).parent.exists():
             status = Status(name, "on first use")
         elif harm := damage(cached):
             status = Status(
