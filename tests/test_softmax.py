@@ -119,6 +119,18 @@ def test_rows_with_nothing_left(device, rng, keys):
         assert np.allclose(check_softmax(MASKED, rng, x, mask).sum(1), [0, 1, 1])
 
 
+@pytest.mark.parametrize("keys", [5, 2048, 70000])
+def test_infinite_gradient_at_a_hidden_place_stays_there(device, rng, keys):
+    hidden = rng.random((2, keys)) < [[0.5], [1]]
+    x, dy = Input(rng.standard_normal((2, keys))), rng.standard_normal((2, keys))
+    results = []
+    for filler in (0, -np.inf):
+        leaf = x.tensor()
+        y = pk.scaled_masked_softmax(leaf, Input(hidden, "bool").tensor())
+        results += paddle.grad([y], [leaf], [Input(np.where(hidden, filler, dy)).tensor()])
+    assert_equal(*results)
+
+
 @pytest.mark.parametrize("scale", [0, -2, 50])
 def test_any_scale_on_large_scores(device, rng, scale):
     x = Input(rng.integers(-6e4, 6e4, (3, 7, 100)), "float16")

@@ -19,14 +19,15 @@ struct Inputs {
     float sum = 0;
 #pragma unroll
     for (int n = 0; n < Own::kSize; ++n) {
-      if (lane.is_visible(n)) sum += y.value(n) * dy.value(n);
+      if (lane.is_visible(n)) sum += weighted(y.value(n), dy.value(n));
     }
     return sum;
   }
 
   __device__ void store_dx(float mean, float scale) const {
-    lane.store(
-        [&](int n) { return lane.is_visible(n) ? scale * y.value(n) * (dy.value(n) - mean) : 0; });
+    lane.store([&](int n) {
+      return lane.is_visible(n) ? weighted(scale * y.value(n), dy.value(n) - mean) : 0;
+    });
   }
 };
 

@@ -80,8 +80,9 @@ PK_EXPORT int pk_softmax_backward_cpu(const pk_softmax_params* params, pk_launch
   return for_each_row(p, p.dx, launch, [&](const Row& row, int64_t count, float* dx, float* y) {
     load(keys_of(p.dy, row, count), dx);
     load(keys_of(p.y, row, count), y);
-    const float mean = sum_of(count, [&](int64_t j) { return y[j] * dx[j]; }), scale = p.scale;
-    for (int64_t j = 0; j < count; ++j) dx[j] = scale * y[j] * (dx[j] - mean);
+    const float mean = sum_of(count, [&](int64_t j) { return softmax::weighted(y[j], dx[j]); }),
+                scale = p.scale;
+    for (int64_t j = 0; j < count; ++j) dx[j] = softmax::weighted(scale * y[j], dx[j] - mean);
   });
 }
 

@@ -108,10 +108,10 @@ __global__ __launch_bounds__(kMostLanes) void backward_kernel(const T* y, const 
   if (exists) own_y = Packed::load(y + first), own_dy = Packed::load(dy + first);
   float sum = 0, values[kCount];
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) sum += own_y[i] * own_dy[i];
+  for (int i = 0; i < kCount; ++i) sum += weighted(own_y[i], own_dy[i]);
   const float mean = sum_over_row(sum);
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) values[i] = scale * own_y[i] * (own_dy[i] - mean);
+  for (int i = 0; i < kCount; ++i) values[i] = weighted(scale * own_y[i], own_dy[i] - mean);
   if (exists)
     __stcs(reinterpret_cast<uint4*>(dx + first), bit_cast<uint4>(Packed::rounded(values)));
 }

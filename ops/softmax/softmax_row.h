@@ -25,4 +25,9 @@ PK_INLINE float pivot(float largest) { return largest == -INFINITY ? 0.f : large
 
 PK_INLINE float reciprocal_or_zero(float total) { return total == 0 ? 0.f : 1 / total; }
 
+// A hidden place has no weight, so it neither gives nor gets a gradient, even an infinite one.
+PK_INLINE float weighted(float weight, float gradient) {
+  return weight == 0 ? 0.f : weight * gradient;
+}
+
 }  // namespace pk::softmax
