@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, Phase, given, note, seed, settings
 from hypothesis import strategies as st
+from hypothesis.internal.conjecture import providers
 
 from paddle_kernels.cases.case import Choices, Role
 from tests.comparison import compare, exact_results
@@ -96,8 +97,12 @@ def draw_problem(case, draw, is_large):
 
 
 @pytest.fixture
-def explore(request):
+def explore(request, monkeypatch):
     """Runs a test of (draw, is_large) on its examples."""
+    # Hypothesis would mix in the constants of whichever of our modules have been imported so far.
+    monkeypatch.setattr(
+        providers, "_get_local_constants", lambda: providers._local_constants, False
+    )
     seconds = request.config.getoption("--random-seconds")
 
     def run(test, examples):
