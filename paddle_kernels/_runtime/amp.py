@@ -14,6 +14,16 @@ def amp_dtype() -> paddle.dtype | None:
     return getattr(paddle, tracer._amp_dtype)
 
 
+def matmul_dtype(x: Tensor, wanted: paddle.dtype) -> paddle.dtype:
+    """Paddle's CPU matmul has no half precision."""
+    if paddle.in_dynamic_mode():
+        is_on_gpu = x.place.is_gpu_place()
+    else:
+        is_on_gpu = paddle.get_device().startswith("gpu")
+    is_half = wanted in (paddle.float16, paddle.bfloat16)
+    return paddle.float32 if is_half and not is_on_gpu else wanted
+
+
 class WithoutAmp:
     """`auto_cast(enable=False)`, at a fraction of its host time."""
 

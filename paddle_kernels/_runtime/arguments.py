@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from functools import wraps
 from numbers import Integral, Real
+from pathlib import Path
 from types import NoneType
 from typing import Any, TypeVar, cast, get_args
 
@@ -17,6 +18,9 @@ _KINDS: dict[type, tuple[Any, str]] = {
     int: (Integral, "an integer"),
 }
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Graphs with breaks would go on to translate our own helpers, slowly and on Python 3.10 wrongly.
+paddle.framework.core.eval_frame_skip_file_prefix((f"{Path(__file__).parents[1]}/",))
 
 
 class MissingArgumentError(TypeError, ValueError):
@@ -35,6 +39,13 @@ def _check(op: str, name: str, value: object, annotation: Any) -> None:
     if not isinstance(value, types):
         error = MissingArgumentError if value is None else TypeError
         raise error(f"{op}: {name} must be {expected}, got {type(value).__name__}") from None
+
+
+def require_dense(op: str, arguments: dict[str, object]) -> None:
+    """Comes before any of Paddle's operators, which on 2.6 may crash on a distributed tensor."""
+    for name, value in arguments.items():
+        if isinstance(value, Tensor) and in_dynamic_mode() and value.is_dist():
+            raise NotImplementedError(f"{op}: {name} must be a dense tensor, got a distributed one")
 
 
 def public(function: Function) -> Function:

@@ -1,21 +1,13 @@
 """The mixer's public function, which settles the dtypes."""
 
-import paddle
 from paddle import Tensor
 
-from .._runtime.amp import WithoutAmp, amp_dtype, as_dtype
-from .._runtime.arguments import public
-from .inputs import Inputs, Options, check_inputs, require_dense
+from .._runtime.amp import WithoutAmp, amp_dtype, as_dtype, matmul_dtype
+from .._runtime.arguments import public, require_dense
+from .inputs import Inputs, Options, check_inputs
 from .mixer import Mixer
 
-_HALVES = (paddle.float16, paddle.bfloat16)
 _mixer = Mixer()
-
-
-def _is_on_gpu(tensor: Tensor) -> bool:
-    if paddle.in_dynamic_mode():
-        return bool(tensor.place.is_gpu_place())
-    return bool(paddle.get_device().startswith("gpu"))
 
 
 @public
@@ -48,10 +40,9 @@ def mamba_inner_fn(
     xz is (batch, 2 * channels, length). B or C as None means projected from the convolution's
     output. The weights are (outputs, inputs), or as in paddle.nn.Linear if `is_paddle_linear`.
     """
-    require_dense(locals())
+    require_dense("mamba_inner_fn", locals())
     out_dtype = amp_dtype() or xz.dtype
-    # Paddle's CPU matmul has no half precision.
-    dtype = out_dtype if _is_on_gpu(xz) or out_dtype not in _HALVES else paddle.float32
+    dtype = matmul_dtype(xz, out_dtype)
     options = Options(delta_softplus, is_paddle_linear, b_c_dt_rms_eps)
     with WithoutAmp():
         inputs = Inputs(

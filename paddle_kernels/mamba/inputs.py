@@ -34,14 +34,6 @@ class Options:
     epsilon: float
 
 
-def require_dense(arguments: dict[str, object]) -> None:
-    """Comes before any of Paddle's operators, which on 2.6 may crash on a distributed tensor."""
-    for name, value in arguments.items():
-        if isinstance(value, Tensor) and paddle.in_dynamic_mode() and value.is_dist():
-            message = f"mamba_inner_fn: {name} must be a dense tensor, got a distributed one"
-            raise NotImplementedError(message)
-
-
 def check_inputs(inputs: Inputs, out_bias: Tensor | None, inputs_first: bool) -> None:
     """Checks what no kernel sees whole; slicing would hide these mistakes."""
 
