@@ -52,6 +52,17 @@ PK_INLINE float silu_slope(float x, float sigmoid_of_x) {
 
 PK_INLINE float silu_slope(float x) { return silu_slope(x, sigmoid(x)); }
 
+// The GPU's own instruction is off by 2^-11, which a cap of 50 would make 2% of a weight.
+PK_INLINE float hyperbolic_tangent(float x) {
+  const float square = x * x;
+  float series = 62.f / 2835;
+  series = series * square - 17.f / 315;
+  series = series * square + 2.f / 15;
+  series = series * square - 1.f / 3;
+  const float far = 1 - 2 * reciprocal(1 + power_of_two(2 * kLog2E * x));
+  return square < 0.0625f ? x + x * square * series : far;
+}
+
 // max(x, 0) + log1p(e^-|x|). The polynomial keeps tiny results accurate, which a hardware
 // logarithm would not, and leaves the special-function units to the scan's exponentials.
 PK_INLINE float softplus(float x) {

@@ -1,4 +1,4 @@
-"""Fast norm, convolution, scan and attention operators for Paddle, on GPU and CPU."""
+"""Fast norm, convolution, scan, attention and loss operators for Paddle, on GPU and CPU."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -10,8 +10,12 @@ if TYPE_CHECKING:
     from .attention import flash_attention_varlen as flash_attention_varlen
     from .conv import causal_conv1d_fn as causal_conv1d_fn
     from .conv import causal_conv1d_update as causal_conv1d_update
+    from .gated import geglu as geglu
+    from .gated import swiglu as swiglu
     from .layers import LayerNorm as LayerNorm
     from .layers import RMSNorm as RMSNorm
+    from .loss import cross_entropy as cross_entropy
+    from .loss import linear_cross_entropy as linear_cross_entropy
     from .mamba import mamba_inner_fn as mamba_inner_fn
     from .norm import layer_norm as layer_norm
     from .norm import rms_norm as rms_norm
@@ -26,6 +30,10 @@ if TYPE_CHECKING:
     from .reference import selective_state_update_ref as selective_state_update_ref
     from .reference.flash_attention import flash_attention_ref as flash_attention_ref
     from .reference.flash_attention import flash_attention_varlen_ref as flash_attention_varlen_ref
+    from .reference.gated import geglu_ref as geglu_ref
+    from .reference.gated import swiglu_ref as swiglu_ref
+    from .reference.loss import cross_entropy_ref as cross_entropy_ref
+    from .reference.loss import linear_cross_entropy_ref as linear_cross_entropy_ref
     from .reference.rope import rotary_embedding_cached_ref as rotary_embedding_cached_ref
     from .reference.rope import rotary_embedding_ref as rotary_embedding_ref
     from .reference.softmax import scaled_causal_softmax_ref as scaled_causal_softmax_ref
@@ -58,6 +66,10 @@ _MODULES = {
     "scaled_causal_softmax": "softmax",
     "rotary_embedding": "rope",
     "rotary_embedding_cached": "rope",
+    "cross_entropy": "loss",
+    "linear_cross_entropy": "loss",
+    "swiglu": "gated",
+    "geglu": "gated",
     "enable_ring_attention": "ring_attention",
     "patch": "patching",
     "Patched": "patching",
@@ -76,6 +88,10 @@ _MODULES = {
     "scaled_causal_softmax_ref": "reference.softmax",
     "rotary_embedding_ref": "reference.rope",
     "rotary_embedding_cached_ref": "reference.rope",
+    "cross_entropy_ref": "reference.loss",
+    "linear_cross_entropy_ref": "reference.loss",
+    "swiglu_ref": "reference.gated",
+    "geglu_ref": "reference.gated",
 }
 __all__ = list(_MODULES)
 

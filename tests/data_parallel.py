@@ -25,7 +25,14 @@ class Everything(nn.Layer):
         angles = paddle.arange(32.0).astype("float32").reshape([8, 4])
         y = pk.rotary_embedding(y.unsqueeze(2), angles, layout="bshd")
         y = pk.rotary_embedding_cached(y, angles.cos(), angles.sin(), layout="bshd").squeeze(2)
-        return (pk.scaled_causal_softmax(y) * pk.scaled_masked_softmax(y, y > 1)).square().mean()
+        y = y + pk.flash_attention(*[y.unsqueeze(2)] * 3, causal=True).squeeze(2)
+        labels, hidden = (
+            paddle.zeros(y.shape[:2], "int64"),
+            pk.swiglu(y[..., :8], pk.geglu(y, y)[..., 4:]),
+        )
+        losses = pk.cross_entropy(y, labels) + pk.linear_cross_entropy(hidden, out_proj, labels)
+        weights = pk.scaled_causal_softmax(y) * pk.scaled_masked_softmax(y, y > 1)
+        return weights.square().mean() + losses / 1000
 
 
 def main(folder):

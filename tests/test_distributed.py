@@ -8,7 +8,7 @@ import paddle
 import pytest
 
 from paddle_kernels.builder.extensions import SOURCE_ROOT
-from tests import data_parallel, sharded
+from tests import data_parallel, sharded, split_vocabulary
 from tests.operators import EACH_CASE, changed, names, problem, trained
 
 
@@ -46,6 +46,10 @@ def test_replicated_tensors_work_or_are_refused(cpu, rng, case):
 @pytest.mark.skipif(paddle.__version__ < "3", reason="Paddle 2.6 takes no SPMD rules")
 def test_norms_keep_their_rows_sharded(tmp_path):
     run_script(sharded, tmp_path, 2)
+
+
+def test_loss_with_the_vocabulary_split(tmp_path):
+    run_script(split_vocabulary, tmp_path, 2)
 
 
 def test_two_processes_train_as_one_does(tmp_path):

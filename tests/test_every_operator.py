@@ -105,7 +105,7 @@ def test_empty_inputs(device, rng, case, shape):
     inputs = problem(case, rng, shape, "first")
     arguments = tensors(inputs)
     out = as_list(case.function(**arguments))[0]
-    assert out.shape == next(iter(arguments.values())).shape
+    assert out.shape == next(iter(arguments.values())).shape[: out.ndim]
     if trained(inputs):
         out.backward(cotangents_for(case, inputs, rng)[0].tensor())
     for name in trained(inputs):

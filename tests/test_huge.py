@@ -85,6 +85,17 @@ def test_attention(gpu, rng, monkeypatch, sm):
         assert_equal(*pair)
 
 
+def test_gated_and_loss(device, rng):
+    def run(x):
+        x.stop_gradient = False
+        labels = paddle.full(x.shape[:2], 7, "int64")
+        outputs = pk.swiglu(x), pk.cross_entropy(x, labels, reduction="none")
+        return [tail(t) for y in outputs for t in (y, *paddle.grad([y], [x], [y.detach()]))]
+
+    for pair in zip(*map(run, huge_and_tail(rng, SEQUENCES)), strict=True):
+        assert_equal(*pair)
+
+
 def test_softmax(device, rng):
     def run(x):
         y = fused_softmax.forward(x, None, 0.5, True)

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ops/attention/backward_problem.cuh"
-#include "ops/attention/scores.h"
+#include "ops/attention/dropout.h"
 
 namespace pk::attention {
 

@@ -4,8 +4,8 @@
 #pragma once
 
 #include "common/cuda/pack.cuh"
+#include "ops/attention/dropout.h"
 #include "ops/attention/forward_problem.cuh"
-#include "ops/attention/scores.h"
 
 namespace pk::attention::forward {
 

@@ -6,8 +6,9 @@
 
 #include "common/cpu/cpu.h"
 #include "common/cpu/product.h"
+#include "common/functions.h"
+#include "ops/attention/dropout.h"
 #include "ops/attention/mask.h"
-#include "ops/attention/scores.h"
 
 namespace pk::attention {
 

@@ -94,5 +94,7 @@ EXTENSIONS = {
         Extension("flash_attention", "ops/attention", gpu_dtypes=("float16", "bfloat16")),
         Extension("fused_softmax", "ops/softmax"),
         Extension("fused_rope", "ops/rope"),
+        Extension("loss", "ops/loss"),
+        Extension("gated", "ops/gated"),
     )
 }

@@ -72,6 +72,13 @@ def packed_attention(q, k, v):
     return pk.flash_attention_varlen(q, k, v, starts, starts, causal=True, return_lse=True)
 
 
+def losses(logits):
+    options = {"ignore_index": 2, "label_smoothing": 0.1, "softcap": 2.0, "z_loss": 0.01}
+    return [
+        pk.cross_entropy(logits, ids(), reduction=r, **options) for r in ("mean", "sum", "none")
+    ]
+
+
 def under_the_former_name(*arguments):
     with mock.patch.object(bwd._native.flash_attn_bwd, "name", "flash_attn_bwd"):
         return bwd.flash_attn_bwd(*arguments)
@@ -97,6 +104,12 @@ DIFFERENTIABLE = {
         [HEADS, (2, 5, 1, 8), (2, 5, 1, 4), (5, 5)],
     ),
     "paddle_kernels_flash_attention_varlen": (packed_attention, [(7, 2, 8)] * 3),
+    "paddle_kernels_gated": (
+        lambda *t: (pk.swiglu(*t), pk.geglu(*t), pk.geglu(*t, True)),
+        [ROWS] * 2,
+    ),
+    "paddle_kernels_gated_halves": (lambda x: (pk.swiglu(x), pk.geglu(x)), [ROWS]),
+    "paddle_kernels_cross_entropy": (losses, [(2, 6, 4)]),
     "paddle_kernels_rope": (lambda t: rotations(t), [HEADS]),
     "paddle_kernels_rope_qk": (
         lambda *pair: [y for both in rotations(pair) for y in both],

@@ -1,22 +1,10 @@
-// The soft cap and the dropout stream, which are the same in both passes and on both devices.
+// The dropout stream, which is the same in both passes and on both devices.
 #pragma once
 
-#include "common/functions.h"
 #include "common/tensor.h"
 #include "ops/attention/attention.h"
 
 namespace pk::attention {
-
-// The GPU's own instruction is off by 2^-11, which a cap of 50 would make 2% of a weight.
-PK_INLINE float hyperbolic_tangent(float x) {
-  const float square = x * x;
-  float series = 62.f / 2835;
-  series = series * square - 17.f / 315;
-  series = series * square + 2.f / 15;
-  series = series * square - 1.f / 3;
-  const float far = 1 - 2 * reciprocal(1 + power_of_two(2 * kLog2E * x));
-  return square < 0.0625f ? x + x * square * series : far;
-}
 
 // One query's dropout. Its choices are a hash of the seed, the query and the key, so that any
 // kernel can repeat them in any order.
