@@ -29,6 +29,7 @@ FAMILIES = {
     "attention-packed": "attention_forward.packed_rows",
     "softmax": "softmax.rows",
     "rope": "rope.rows",
+    "gated": "gated.rows",
 }
 
 

@@ -49,6 +49,10 @@ SOFTMAX = tuple((8, 16, length, length) for length in (512, 2048, 4096))
 # length x batch x heads x head size
 ROPE = ((4096, 4, 32, 128), (2048, 8, 32, 64))
 
+# rows x width
+GATED = ((8192, 14336), (16384, 8192))
+CROSS_ENTROPY = (8192, 128256)
+
 # Every shape of a sweep has about the same number of elements.
 _ELEMENTS = 1 << 26
 _WIDTHS = (64, 128, 256, 512, 1000, 2048, 4097, 8192, 12800, 16384, 32768, 65536, 131072)
