@@ -110,6 +110,14 @@ def test_keeps_another_packages_folder(tmp_path):
     assert not any((tmp_path / "mamba_ssm_paddle").iterdir())
 
 
+def test_keeps_a_package_named_like_an_inner_extension(tmp_path):
+    (tmp_path / "loss").mkdir()
+    (tmp_path / "loss/py.typed").touch()
+    for _ in range(2):
+        install({}, tmp_path, tmp_path / "build", on_path=False)
+    assert (tmp_path / "loss/py.typed").exists()
+
+
 def test_failed_final_import_undoes_the_install(tmp_path, monkeypatch):
     site, other = tmp_path / "site", tmp_path / "other"
     for folder in (site, other):

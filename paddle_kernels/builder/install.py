@@ -27,7 +27,8 @@ def _owned(site: Path) -> set[str]:
     infos = [folder.name for folder in site.glob("paddle_kernels-*.dist-info")]
     lists = [file.read_text("utf-8") for info in infos for file in (site / info).glob("RECORD")]
     listed = {line.split(",")[0].split("/")[0] for text in lists for line in text.splitlines()}
-    marked = {name for name in (*EXTENSIONS, *PYTHON_PACKAGES) if (site / name / MARKER).exists()}
+    packages = (*PYTHON_PACKAGES, *(e.place.parts[0] for e in EXTENSIONS.values()))
+    marked = {name for name in packages if (site / name / MARKER).exists()}
     present = {path.name for path in site.glob("*")} - {LOCK_FILE}
     return {*infos, *listed, *marked} & present if infos else set()
 
