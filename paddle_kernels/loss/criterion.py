@@ -23,7 +23,7 @@ class Criterion:
     first_label: int = 0
     vocabulary: int = 0  # Of all the group's ranks.
 
-    def checked(self, op: str) -> "Criterion":
+    def check(self, op: str) -> None:
         for name, holds, expected in (
             ("ignore_index", -(2**31) <= self.ignore_index < 2**31, "a 32-bit integer"),
             ("reduction", self.reduction in ("mean", "sum", "none"), '"mean", "sum" or "none"'),
@@ -35,7 +35,6 @@ class Criterion:
                 raise TypeError(f"{op}: {name} must be a number, got a tensor")
             if not holds:
                 raise ValueError(f"{op}: {name} must be {expected}, got {value!r}")
-        return self
 
     @property
     def attributes(self) -> tuple[int, float, float, float]:

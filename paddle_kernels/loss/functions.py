@@ -32,17 +32,13 @@ def cross_entropy(
 ) -> Tensor:
     """The fp32 loss of (..., vocabulary) logits, whose last axis `group` splits over its ranks."""
     op = "cross_entropy"
-    criterion = Criterion(ignore_index, reduction, label_smoothing, softcap or 0.0, z_loss).checked(
-        op
-    )
+    criterion = Criterion(ignore_index, reduction, label_smoothing, softcap or 0.0, z_loss)
+    criterion.check(op)
     if not _is_split(op, group):
-        return _whole(
-            logits, labels, *criterion.attributes, reduction != "none", reduction == "mean"
-        )[0]
+        return _unsplit(logits, labels, criterion)
     with WithoutAmp():
-        (losses,) = _split(
-            logits, labels, criterion.split_over(group, logits.shape[-1], logits.place)
-        )
+        criterion = criterion.split_over(group, logits.shape[-1], logits.place)
+        (losses,) = _split(logits, labels, criterion)
         if reduction != "mean":
             return losses if reduction == "none" else losses.sum()
         return losses.sum() / (labels != ignore_index).astype("float32").sum().clip(min=1)
@@ -66,9 +62,8 @@ def linear_cross_entropy(
 ) -> Tensor:
     """`cross_entropy` of x @ weight + bias, which holds `chunk_bytes` of the logits at a time."""
     op = "linear_cross_entropy"
-    criterion = Criterion(ignore_index, reduction, label_smoothing, softcap or 0.0, z_loss).checked(
-        op
-    )
+    criterion = Criterion(ignore_index, reduction, label_smoothing, softcap or 0.0, z_loss)
+    criterion.check(op)
     require_dense(op, {"x": x, "weight": weight, "labels": labels, "bias": bias})
     _check_head(op, x, weight, labels, bias, transpose_y)
     if chunk_bytes < 1:
@@ -80,9 +75,7 @@ def linear_cross_entropy(
             logits = paddle.matmul(x, as_dtype(weight, dtype), False, transpose_y)
             if bias is not None:
                 logits = as_dtype(logits, paddle.float32) + as_dtype(bias, paddle.float32)
-            return _whole(
-                logits, labels, *criterion.attributes, reduction != "none", reduction == "mean"
-            )[0]
+            return _unsplit(logits, labels, criterion)
         if not weight.is_contiguous():  # Paddle's matmul would copy it for every chunk.
             weight, transpose_y = weight.transpose([1, 0]), not transpose_y
             weight = weight if weight.is_contiguous() else weight.clone()
@@ -90,10 +83,14 @@ def linear_cross_entropy(
             criterion = criterion.split_over(group, weight.shape[0 if transpose_y else 1], x.place)
         tokens, options = x.shape[:-1], Options(criterion, transpose_y, chunk_bytes)
         x = x if x.ndim == 2 else x.reshape([-1, x.shape[-1]])
-        (loss,) = _linear(
-            x, weight, bias, labels if labels.ndim == 1 else labels.flatten(), options
-        )
+        labels = labels if labels.ndim == 1 else labels.flatten()
+        (loss,) = _linear(x, weight, bias, labels, options)
         return loss.reshape(tokens) if reduction == "none" and len(tokens) != 1 else loss
+
+
+def _unsplit(logits: Tensor, labels: Tensor, criterion: Criterion) -> Tensor:
+    reduces, averages = criterion.reduction != "none", criterion.reduction == "mean"
+    return _whole(logits, labels, *criterion.attributes, reduces, averages)[0]
 
 
 def _is_split(op: str, group: Any) -> bool:

@@ -87,9 +87,9 @@ class _Head:
             if "bias" in wanted:
                 results["bias"] = as_dtype(logits.sum(0), paddle.float32) + results.get("bias", 0)
             del logits  # Or two chunks' would be held at once.
-        return (
-            results | {"losses": paddle.concat(losses)} | ({"x": paddle.concat(dx)} if dx else {})
-        )
+        if dx:
+            results["x"] = paddle.concat(dx)
+        return results | {"losses": paddle.concat(losses)}
 
     def _add_dweight(
         self, results: dict[str, Tensor], x: Tensor, dlogits: Tensor, chunks: int
