@@ -171,10 +171,11 @@ def test_nan_and_infinity_stay_where_the_formula_puts_them(device, case, explore
             ours = np.isfinite(to_numpy(result))
             exact = np.isfinite(0 if expected[key] is None else expected[key]) | np.zeros_like(ours)
             if case.masks_by_multiplying:
-                batch = len(inputs["q"].values) if inputs["q"].values.ndim == 4 else 1
+                first = inputs[names(inputs)[0]].values
+                batch = len(first) if first.ndim == 4 else 1  # Packed tensors lack that axis.
                 ours, exact = (finite.reshape(batch, -1).all(1) for finite in (ours, exact))
                 if device == "gpu":  # It may fill the batch rows that hold it, and no other.
-                    is_batched = poisoned.values.ndim >= 4 - (poisoned.role is not Role.CONSTANT)
+                    is_batched = poisoned.values.ndim == 4 or not poisoned.optional
                     exact[where[0] if is_batched and len(poisoned.values) == batch else ...] = False
             spread = np.argwhere(exact & ~ours)
             assert not len(spread), f"{key}: spread to {len(spread)}, first at {spread[0].tolist()}"
