@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,12 +41,17 @@ class _Head:
         self, x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, options: Options
     ) -> None:
         self.x, self.bias, self.labels, self.options = x.detach(), bias, labels, options
-        self.weight, self.weight_dtype = as_dtype(weight.detach(), x.dtype), weight.dtype
+        self.given_weight = weight.detach()
         self.criterion, self.tokens = options.criterion, x.shape[0]
         given = labels.numpy() if self.tokens else np.zeros(0)
         self.kept = np.flatnonzero(given != self.criterion.ignore_index)
         self.divisor = max(len(self.kept), 1) if self.criterion.reduction == "mean" else 1
         self.width = weight.shape[0 if options.transpose_y else 1]
+
+    @cached_property
+    def weight(self) -> Tensor:
+        """Cast on first use: a backward that only scales the early gradients has none."""
+        return as_dtype(self.given_weight, self.x.dtype)
 
     def full(self, shape: list[int], value: float, dtype: paddle.dtype = paddle.float32) -> Tensor:
         return _C_ops.full(shape, value, dtype, self.x.place)
@@ -99,7 +104,7 @@ class _Head:
             return paddle.matmul(*pair, True, False)
 
         if "weight" not in results:
-            if chunks <= _MOST_ROUNDED_CHUNKS and self.weight_dtype == x.dtype:
+            if chunks <= _MOST_ROUNDED_CHUNKS and self.given_weight.dtype == x.dtype:
                 results["weight"] = product(x)
                 return
             results["weight"] = self.full(self.weight.shape, 0)
