@@ -30,6 +30,7 @@ FAMILIES = {
     "softmax": "softmax.rows",
     "rope": "rope.rows",
     "gated": "gated.rows",
+    "loss": "loss.rows",
 }
 
 
@@ -67,7 +68,11 @@ def parse() -> Arguments:
 
 def main() -> None:
     arguments = parse()
-    if arguments.through_paddle:
+    if arguments.family == "loss":  # Its matrix products are Paddle's.
+        from . import loss, through_paddle
+
+        gpu, measured = through_paddle.gpu_name(), loss.rows(not arguments.no_peers)
+    elif arguments.through_paddle:
         from . import through_paddle
 
         gpu, measured = through_paddle.gpu_name(), through_paddle.rows(arguments.family)

@@ -37,6 +37,7 @@ def table(rows: Sequence[Row], through_paddle: Sequence[Row]) -> str:
         "Best peer / ours": [
             f"{min(r.peers.values()) / r.ours_us:.2f}" if r.peers else "" for r in rows
         ],
+        **{f"MB, {n}": [str(row.megabytes[n]) for row in rows] for n in rows[0].megabytes},
     }
     return markdown({title: cells for title, cells in columns.items() if len(set(cells)) > 1})
 

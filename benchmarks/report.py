@@ -16,6 +16,7 @@ class Row:
     floor_us: float | None = None
     peers: dict[str, float] = field(default_factory=dict)
     dtype: str = "bfloat16"
+    megabytes: dict[str, int] = field(default_factory=dict)  # For "ours" and the peers.
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Row":
@@ -37,7 +38,7 @@ class Row:
             "ours_us": self.ours_us,
             "floor_us": self.floor_us,
             "peers": self.peers,
-        }
+        } | ({"megabytes": self.megabytes} if self.megabytes else {})
 
 
 def print_row(row: Row) -> None:
@@ -47,6 +48,8 @@ def print_row(row: Row) -> None:
         text += f"  floor {row.floor_us:.1f} ({row.ours_us / row.floor_us:.2f}x)"
     for name, time in row.peers.items():
         text += f"  {name} {time:.1f} ({time / row.ours_us:.2f}x)"
+    for name, megabytes in row.megabytes.items():
+        text += f"  {name} {megabytes} MB"
     print(text, flush=True)
 
 

@@ -52,6 +52,8 @@ ROPE = ((4096, 4, 32, 128), (2048, 8, 32, 64))
 # rows x width
 GATED = ((8192, 14336), (16384, 8192))
 CROSS_ENTROPY = (8192, 128256)
+# tokens x hidden x vocabulary
+LOSS = ((8192, 4096, 128256), (16384, 1536, 151936), (8192, 2304, 256000))
 
 # Every shape of a sweep has about the same number of elements.
 _ELEMENTS = 1 << 26
