@@ -48,9 +48,7 @@ def mma_rows(kernels: Kernels, peers: bool) -> Iterator[Row]:
 def wide_rows(kernels: Kernels, peers: bool) -> Iterator[Row]:
     names = ("fa2", "cudnn") if peers else ()
     for shape in shapes.WIDE_ATTENTION:
-        problem = Problem(shape, True)
-        yield _row(kernels, problem, "mma.sync", names)
-        yield _row(kernels, problem, "wgmma", names, as_sm=90)
+        yield _row(kernels, Problem(shape, True), "causal", names)
 
 
 def variant_rows(kernels: Kernels, peers: bool) -> Iterator[Row]:
@@ -60,7 +58,7 @@ def variant_rows(kernels: Kernels, peers: bool) -> Iterator[Row]:
     yield row(Problem(shape, True), "deterministic", deterministic=1)
     yield row(Problem(shape, True, key_heads=4), "4 key heads")
     yield row(Problem(shape, True, key_heads=1), "1 key head")
-    for other in ((2, 4096, 16, 96), (2, 4096, 8, 256), (16, 512, 16, 128), (8, 1000, 16, 64)):
+    for other in ((2, 4096, 16, 96), (16, 512, 16, 128), (8, 1000, 16, 64)):
         yield row(Problem(other, True), "causal")
 
 

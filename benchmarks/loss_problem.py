@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 _CHECKED_ROWS = 64  # Of each gradient, evenly spaced.
 IGNORED = -100
-_REPEATS = 7
+_ROUNDS, _CALLS = 3, 5
 
 
 class Inputs(NamedTuple):
@@ -42,14 +42,16 @@ def checked_rows(gradient: Any) -> Any:
 def wall_times(
     calls: Mapping[str, Callable[[], object]], synchronize: Callable[[], object]
 ) -> dict[str, float]:
-    """Each call's median time in us. They run in turn, so that all see the same clocks."""
+    """Each call's time in us. Several in a row even out the clock's swings at the power limit."""
 
-    def once(call: Callable[[], object]) -> float:
-        synchronize()
-        start = perf_counter()
+    def in_a_row(call: Callable[[], object]) -> float:
         call()
         synchronize()
-        return (perf_counter() - start) * 1e6
+        start = perf_counter()
+        for _ in range(_CALLS):
+            call()
+        synchronize()
+        return (perf_counter() - start) / _CALLS * 1e6
 
-    rounds = [[once(call) for call in calls.values()] for _ in range(_REPEATS + 1)][1:]
+    rounds = [[in_a_row(call) for call in calls.values()] for _ in range(_ROUNDS)]
     return {n: round(median(t)) for n, t in zip(calls, zip(*rounds, strict=True), strict=True)}

@@ -16,6 +16,7 @@ require_installed("flash_attention")
 _in_rows = KernelOperator("flash_attention", "flash_attention")
 _packed = KernelOperator("flash_attention", "flash_attention_varlen")
 _INT32_MAX = 2**31 - 1
+_SEED_RANGE = 2.0**24  # The integers that fp32 holds.
 
 
 @public
@@ -84,8 +85,10 @@ def _inputs(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float
 def _seed(q: Tensor) -> Tensor:
     """From the generator of q's device, whose state `recompute` restores."""
     if paddle.in_dynamic_mode():
-        return _C_ops.randint(0, _INT32_MAX, [2], paddle.int64, q.place)
-    return paddle.randint(0, _INT32_MAX, [2])
+        halves = _C_ops.uniform([2], paddle.float32, 0.0, _SEED_RANGE, 0, q.place)
+    else:
+        halves = paddle.uniform([2], "float32", 0.0, _SEED_RANGE)
+    return halves.astype(paddle.int64)
 
 
 def _options(

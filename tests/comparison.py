@@ -41,17 +41,18 @@ def _sensitivity(case, inputs, cotangents, expected, size, rng):
     return most
 
 
-def compare(case, inputs, rng, change_cotangent=lambda cotangent: cotangent):
+def compare(case, inputs, rng, change_cotangent=lambda cotangent: cotangent, via="float32"):
     """Each element may be off by the tolerance times (its size + the tensor's typical size).
 
     Random problems also cancel: a sum of a few terms can be near 0. So a result may further be off
-    by what an error of that tolerance in the inputs would do to it.
+    by what an error of that tolerance in the inputs would do to it. `via` is a dtype that the
+    function casts to.
     """
     cotangents = [change_cotangent(c) for c in cotangents_for(case, inputs, rng)]
     arguments = tensors(inputs)
     actual = results_of(case, inputs, cotangents, arguments=arguments)
     expected, sensitivity = exact_results(case, inputs, cotangents), None
-    coarsest = max(TOLERANCE[inputs[name].dtype] for name in floats(inputs))
+    coarsest = max(TOLERANCE[d] for d in (via, *(inputs[name].dtype for name in floats(inputs))))
     tolerance = coarsest * (case.roundings / 2 if coarsest > TOLERANCE["float32"] else 1)
     for key, result in actual.items():
         values = to_numpy(result)

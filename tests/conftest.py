@@ -51,7 +51,7 @@ def device(request):
 
 @pytest.fixture(params=["cpu", *GPU_KERNELS])
 def kernel(request, monkeypatch):
-    """Each device, and on the GPU also attention's kernels for sm_80, sm_86 and sm_90."""
+    """Each device, and on the GPU also attention's kernels for sm_80 and sm_86."""
     paddle.set_device(request.param[:3])
     if request.param[3:]:
         monkeypatch.setenv("PADDLE_KERNELS_ATTENTION_SM", request.param[3:])

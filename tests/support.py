@@ -10,7 +10,7 @@ import paddle
 import pytest
 
 HAS_GPU = paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count() > 0
-GPU_KERNELS = ["gpu", "gpu80", "gpu86", "gpu90"] if HAS_GPU else []  # Those of attention.
+GPU_KERNELS = ["gpu", "gpu80", "gpu86"] if HAS_GPU else []  # Those of attention.
 DTYPES = ["float32", "float16", "bfloat16"]
 LAYOUTS = ["first", "last"]
 EACH_LAYOUT = pytest.mark.parametrize("layout", LAYOUTS)

@@ -27,12 +27,10 @@ from tests.operators import (
     without_constants,
 )
 from tests.support import (
-    TOLERANCE,
     Input,
     as_list,
     assert_close,
     assert_equal,
-    check,
     peak_bytes,
     tensors,
     to_numpy,
@@ -165,7 +163,9 @@ def test_amp(gpu, rng, case, level, dtype, source):
                 assert pair[0].dtype == pair[1].dtype
         return outputs
 
-    check(with_amp, without_constants(case, case.reference), inputs, rng, 3 * TOLERANCE[dtype])
+    reference = without_constants(case, case.reference)
+    under_amp = replace(case, function=with_amp, reference=reference, constant_outputs=())
+    compare(under_amp, inputs, rng, via=dtype)
 
 
 @EACH_KERNEL

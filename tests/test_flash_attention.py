@@ -60,6 +60,24 @@ def test_decoding(kernel, precise, rng, queries, heads, window):
     compare(ROWS, inputs | options | {"return_lse": True}, rng)
 
 
+@pytest.mark.parametrize("queries", [1, 130])
+def test_more_rows_than_multiprocessors(kernel, precise, rng, queries):
+    """Decoding then merges inside a thread block, and a long tile's successor may see nothing."""
+    keys = 600 if queries == 1 else 140
+    inputs = qkv(rng, precise, queries, keys, (2, 1), (16, 16), (110,))
+    lengths = integers(rng.choice([0, 5, keys // 2, keys], 110))
+    compare(ROWS, inputs | {"key_lengths": lengths, "causal": True, "return_lse": True}, rng)
+
+
+def test_later_tokens_change_no_bit_of_earlier_ones(kernel, precise, rng):
+    inputs = qkv(rng, precise, 400, 400)
+    q = inputs["q"].values.copy()
+    q[:, 389:] *= 30
+    plain = pk.flash_attention(**tensors(inputs), causal=True)
+    peaked = pk.flash_attention(**tensors(inputs | {"q": Input(q, precise)}), causal=True)
+    assert_equal(peaked[:, :389], plain[:, :389])
+
+
 def test_causal_aligns_to_the_last_key(kernel, precise, rng):
     q, k, v = tensors(qkv(rng, precise, 40, 40)).values()
     whole = pk.flash_attention(q, k, v, causal=True)
@@ -126,7 +144,7 @@ def test_softcap(kernel, precise, rng, softcap):
 
 
 def test_scores_far_from_zero(kernel, precise, rng):
-    starts, slopes = np.array([[-900, 700, 0, 0], [0.1, -0.1, 0.5, 0]]).reshape(2, 4, 1, 1)
+    starts, slopes = np.array([[-900, 700, 0, 0], [0.1, -0.1, 0.05, 0]]).reshape(2, 4, 1, 1)
     terms = starts + slopes * np.arange(200)
     inputs = qkv(rng, precise, 5, 200) | {"mask": Input(terms, frozen=True), "return_lse": True}
     inputs["k"].frozen = precise != "float32"  # A few keys have all the gradient, and its rounding.

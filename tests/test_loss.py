@@ -5,6 +5,7 @@ import paddle
 import pytest
 
 import paddle_kernels as pk
+from paddle_kernels._runtime.loading import native
 from paddle_kernels.loss import functions
 from tests.comparison import compare, exact_results
 from tests.operators import BY_NAME, changed, results_of
@@ -38,15 +39,21 @@ def head(rng, tokens=300, hidden=24, vocabulary=200, dtype="float32", ignored=0.
 
 @pytest.fixture
 def products(monkeypatch):
-    """The multiplications in each of Paddle's matrix products."""
-    sizes, matmul = [], paddle.matmul
+    """The multiplications in each matrix product."""
+    sizes, matmul, add_product = [], paddle.matmul, native("loss").try_add_product
 
     def counting(a, b, transpose_a, transpose_b):
         result = matmul(a, b, transpose_a, transpose_b)
         sizes.append(np.prod(result.shape) * a.shape[0 if transpose_a else 1])
         return result
 
+    def counting_added(sums, a, b):
+        is_added = add_product(sums, a, b)
+        sizes.append(is_added * np.prod(sums.shape) * len(a))
+        return is_added
+
     monkeypatch.setattr(paddle, "matmul", counting)
+    monkeypatch.setattr(native("loss"), "try_add_product", counting_added)
     return sizes
 
 
@@ -156,6 +163,16 @@ def test_chunks(device, rng, reduction, transpose_y, chunk):
         inputs["weight"] = Input(inputs["weight"].values.T)
     options = {"reduction": reduction, "transpose_y": transpose_y, "chunk_bytes": 800 * chunk}
     check(LINEAR.function, LINEAR.reference, inputs | options, rng)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("transpose_y", [False, True])
+def test_vocabulary_beyond_shared_memory(device, rng, dtype, transpose_y):
+    inputs = head(rng, 9, 4, 150001, dtype)
+    if transpose_y:
+        inputs["weight"] = Input(inputs["weight"].values.T, dtype)
+    options = {"reduction": "sum", "transpose_y": transpose_y, "chunk_bytes": 1300000}
+    compare(LINEAR, inputs | options, rng)
 
 
 @pytest.mark.parametrize(

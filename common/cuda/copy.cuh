@@ -38,6 +38,29 @@ __device__ void copy_async(void* shared, const void* global, bool wanted = true)
 #endif
 }
 
+// How L2 treats what is read: such data may displace each other before anything else.
+__device__ inline uint64_t cache_policy(bool evicts_first) {
+  uint64_t first = 0, normal = 0;
+#if __CUDA_ARCH__ >= 800
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+#endif
+  return evicts_first ? first : normal;
+}
+
+// `copy_async<16>` with a policy, from sm_80. If ptxas sees a warp-uniform term in `shared`, it
+// emits an illegal instruction: hide that with `keep_in_register`.
+__device__ inline void copy_async(uint32_t shared, const void* global, bool wanted,
+                                  uint64_t policy) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile(
+      "{ .reg .pred zero; setp.ne.u32 zero, %2, 0;\n"
+      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, zero, %3; }" ::"r"(shared),
+      "l"(global), "r"(uint32_t{!wanted}), "l"(policy)
+      : "memory");
+#endif
+}
+
 // Closes a batch of this thread's copies.
 __device__ inline void commit_copies() {
 #if __CUDA_ARCH__ >= 800

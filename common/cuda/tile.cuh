@@ -35,17 +35,22 @@ struct alignas(8 * kSwizzleBytes) Tile {
 
 // Starts a block's cp.async copy of a matrix into a tile, with zeros beyond its rows and columns.
 // row_address(row) gives a row, which must be dense and aligned to 16 bytes.
-template <int kThreads, typename T, int kRows, int kColumns, typename RowAddress>
+template <int kThreads, bool kHasPolicy = false, typename T, int kRows, int kColumns,
+          typename RowAddress>
 __device__ void copy_tile(Tile<T, kRows, kColumns>& tile, const RowAddress& row_address,
-                          int64_t row_stride, int rows, int64_t columns) {
+                          int64_t row_stride, int rows, int64_t columns, uint64_t policy = 0) {
   constexpr int kChunk = 16 / sizeof(T), kChunks = kColumns / kChunk;
   constexpr int kRowsAtOnce = kThreads / kChunks;
   const int row = threadIdx.x / kChunks, column = threadIdx.x % kChunks * kChunk;
   const int rows_left = column < columns ? rows - row : 0;
   const T* from = row_address(row) + column;
+  const uint32_t start = kHasPolicy ? keep_in_register(shared_address(&tile)) : 0;
 #pragma unroll
-  for (int down = 0; down < kRows; down += kRowsAtOnce, from += kRowsAtOnce * row_stride)
-    copy_async<16>(tile.at(tile.offset(row + down, column)), from, down < rows_left);
+  for (int down = 0; down < kRows; down += kRowsAtOnce, from += kRowsAtOnce * row_stride) {
+    const unsigned offset = tile.offset(row + down, column);
+    kHasPolicy ? copy_async(start + offset, from, down < rows_left, policy)
+               : copy_async<16>(tile.at(offset), from, down < rows_left);
+  }
 }
 
 }  // namespace pk::cuda

@@ -12,6 +12,7 @@
 namespace pk::sm90 {
 
 using cuda::Tile;
+using CacheHint = cute::TMA::CacheHintSm90;
 
 // Through the runtime, so that the library also loads where there is no driver.
 inline auto* find_tensor_map_encoder() {
@@ -54,13 +55,14 @@ int make_tensor_map(CUtensorMap& map, T* data, const Axis (&axes)[kRank], int ti
 }
 
 // `coordinates` are those of the tile's first element, in the order of the map's axes.
-template <typename T, int kRows, int kColumns, typename... Coordinates>
+template <CacheHint kHint = CacheHint::EVICT_NORMAL, typename T, int kRows, int kColumns,
+          typename... Coordinates>
 __device__ void tma_load(Tile<T, kRows, kColumns>& tile, const CUtensorMap& map, uint64_t* barrier,
                          int column, Coordinates... coordinates) {
 #pragma unroll
   for (int slab = 0; slab < tile.kSlabs; ++slab) {
-    cute::SM90_TMA_LOAD::copy(&map, barrier, uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL),
-                              tile.slabs[slab], column + slab * tile.kSlabColumns, coordinates...);
+    cute::SM90_TMA_LOAD::copy(&map, barrier, uint64_t(kHint), tile.slabs[slab],
+                              column + slab * tile.kSlabColumns, coordinates...);
   }
 }
 

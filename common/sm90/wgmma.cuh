@@ -88,17 +88,18 @@ __device__ void wgmma_async(float (&sums)[kCount], A a, B b, bool continues) {
   cute::warpgroup_commit_batch();
 }
 
-// Starts sums += a b, where `a` is an earlier product's accumulators, rounded.
+// Starts sums += a b, or unless it `adds`, sums = a b. `a` is an earlier product's sums, rounded.
 template <typename T, int kCount, int kElements, typename B>
-__device__ void wgmma_async(float (&sums)[kCount], cuda::Pack<T, kElements>& a, B b) {
+__device__ void wgmma_async(float (&sums)[kCount], cuda::Pack<T, kElements>& a, B b,
+                            bool adds = true) {
   using Atom = typename Atoms<T, 2 * kCount>::template RS<B::kMajor>;
   a.keep_packed();
   cute::warpgroup_arrive();
 #pragma unroll
   for (int step = 0; step < kElements / 8; ++step) {
     const uint32_t* words = a.words + 4 * step;
-    issue_wgmma<Atom>(sums, true, std::make_index_sequence<kCount>(), words[0], words[1], words[2],
-                      words[3], b.descriptor(step));
+    issue_wgmma<Atom>(sums, adds || step > 0, std::make_index_sequence<kCount>(), words[0],
+                      words[1], words[2], words[3], b.descriptor(step));
   }
   cute::warpgroup_commit_batch();
 }

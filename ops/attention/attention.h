@@ -29,9 +29,7 @@ typedef struct pk_attention_params {
   int64_t bound_heads, bound_count;
 
   int64_t deterministic;  // On the GPU, adds dq in a fixed order. The CPU always does.
-  // 80 or 86 picks that GPU's kernels on a newer one, to test or time them. 90 picks Hopper's for
-  // every size, where by default the backward has it up to 128.
-  int64_t as_sm;
+  int64_t as_sm;          // 80 or 86 picks that GPU's kernels on a newer one, to test or time them.
 
   int64_t value_size;    // That of v, out and their gradients, if it is not head_size.
   double softmax_scale;  // Positive, or 0 for 1 / sqrt(head_size).

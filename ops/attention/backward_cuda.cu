@@ -136,8 +136,8 @@ int convert(const Problem& p, const Conversion& conversion, unsigned size,
 Kernel choose_kernel(const pk_attention_params& p) {
 #if PK_WGMMA
   if (uses_hopper(p) && !has_extras(p)) {
-    if (std::max(p.head_size, p.value_size) <= 2 * kSlab) return wgmma_kernel(p);
-    if (p.as_sm == 90) return wide_wgmma_kernel(p);
+    const bool is_wide = std::max(p.head_size, p.value_size) > 2 * kSlab;
+    return is_wide ? wide_wgmma_kernel(p) : wgmma_kernel(p);
   }
 #endif
   const int present = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);

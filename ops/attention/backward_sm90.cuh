@@ -44,16 +44,15 @@ __device__ void load_keys(const Problem& p, const TensorMaps<kGeneral>& maps, S&
   const int batch = p.batch_of(job), head = p.key_head_of(job);
   const int key = job.block * S::kKeys + span.key_shift;
   if (lane() == 0) {
-    // A ragged map has other coordinates.
 #pragma unroll
-    for (int slab = 0; slab < (kGeneral ? 0 : s.k.kSlabs); ++slab) {
-      tma_prefetch(maps.k.map, slab * kSlab, key, head, batch);
-      tma_prefetch(maps.v.map, slab * kSlab, key, head, batch);
+    for (int slab = 0; slab < s.k.kSlabs; ++slab) {
+      maps.k.prefetch(slab * kSlab, batch, head, key);
+      maps.v.prefetch(slab * kSlab, batch, head, key);
     }
     s.keys.producer_acquire(use);
     uint64_t* barrier = s.keys.producer_expect(use, sizeof(s.k) + sizeof(s.v));
-    maps.k.load(s.k, barrier, batch, head, key, span.end_key, p.keys);
-    maps.v.load(s.v, barrier, batch, head, key, span.end_key, p.keys);
+    maps.k.load(s.k, barrier, batch, head, key, span.end_key);
+    maps.v.load(s.v, barrier, batch, head, key, span.end_key);
   }
   __syncwarp();
 }
@@ -69,9 +68,8 @@ __device__ void load_queries(const Problem& p, const TensorMaps<kGeneral>& maps,
     s.queries.producer_acquire(step);
     s.visits[step % kVisitRing] = visit;
     uint64_t* barrier = s.queries.producer_expect(step, 2 * sizeof(s.q[0]) + kTermBytes);
-    maps.q.load(s.q[stage], barrier, visit.batch, visit.head, token, span.end_query, p.queries);
-    maps.dout.load(s.dout[stage], barrier, visit.batch, visit.head, token, span.end_query,
-                   p.queries);
+    maps.q.load(s.q[stage], barrier, visit.batch, visit.head, token, span.end_query);
+    maps.dout.load(s.dout[stage], barrier, visit.batch, visit.head, token, span.end_query);
     bulk_load(s.row_terms[stage], p.terms_of(p.head_index(visit.batch, visit.head), query),
               kTermBytes, barrier);
   }

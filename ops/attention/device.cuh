@@ -22,7 +22,7 @@ inline int gpu_status(const pk_attention_params& p) {
 }
 
 inline bool uses_hopper(const pk_attention_params& p) {
-  return (!p.as_sm || p.as_sm == 90) && device_attribute(cudaDevAttrComputeCapabilityMajor) == 9;
+  return !p.as_sm && device_attribute(cudaDevAttrComputeCapabilityMajor) == 9;
 }
 
 }  // namespace pk::attention

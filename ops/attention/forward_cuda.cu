@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "ops/attention/device.cuh"
-#include "ops/attention/forward_problem.cuh"
+#include "ops/attention/forward_merge.cuh"
 #include "ops/attention/staging.cuh"
 #include "ops/attention/valid_dtypes.h"
 
@@ -13,39 +13,18 @@ namespace {
 constexpr int kMergeThreads = 128;
 constexpr int kLeastSplitKeys = 256;  // Fewer would not repay their share of the merge.
 
-// out = the sum over the splits of exp(their lse - lse) times their out. A group of `lanes` lanes
-// owns 8 features of one row, and shares out the splits.
 template <typename T>
 __global__ __launch_bounds__(kMergeThreads) void merge_kernel(const Problem p, int lanes) {
   const unsigned chunks = p.value_size / 8, queries = p.queries, heads = p.heads;
   const unsigned rows = p.batch * heads * queries, item = unsigned(global_thread()) / lanes;
-  const unsigned row = min(item / chunks, rows - 1), feature = item % chunks * 8;
-  const int first = threadIdx.x % lanes;
-  float peak = -INFINITY, total = 0, sums[8] = {};
-  for (int split = first; split < p.splits; split += lanes)
-    peak = fmaxf(peak, p.split_lse[split * rows + row]);
-  peak = warp_reduce(peak, [](float a, float b) { return fmaxf(a, b); }, lanes);
-  peak = peak == -INFINITY ? 0 : peak;
-  for (int split = first; split < p.splits; split += lanes) {
-    const int64_t own = split * rows + row;
-    const float weight = power_of_two((p.split_lse[own] - peak) * kLog2E);
-    const auto values = Pack<float, 8>::load(p.split_out + own * p.value_size + feature);
-    total += weight;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) sums[i] += weight * values[i];
-  }
-  total = sum_lanes(total, lanes);
-#pragma unroll
-  for (int i = 0; i < 8; ++i) sums[i] = sum_lanes(sums[i], lanes) * (total == 0 ? 0 : 1 / total);
-  if (first > 0 || item / chunks >= rows) return;
-  const int query = row % queries, head = row / queries % heads, batch = row / queries / heads;
-  Pack<T, 8>::rounded(sums).store(address<T>(p.out, batch, query, head) + feature);
-  if (feature == 0) *address<float>(p.lse, batch, head, query) = peak + __logf(total);
+  const unsigned row = min(item / chunks, rows - 1);
+  merge_splits<T>(p, row / queries / heads, row / queries % heads, row % queries, item % chunks * 8,
+                  lanes, item / chunks < rows);
 }
 
 int merge(const Problem& p, const pk_launch* context) {
   int lanes = 1;
-  while (4 * lanes <= p.splits && lanes < kWarp) lanes *= 2;
+  while (kSplitsInFlight * lanes < p.splits && lanes < kWarp) lanes *= 2;
   const int64_t threads = p.batch * p.heads * p.queries * (p.value_size / 8) * lanes;
   return launch(p.q.dtype == PK_FLOAT16 ? merge_kernel<Half> : merge_kernel<BFloat16>,
                 {ceil_div(threads, kMergeThreads), kMergeThreads}, context, p, lanes);
@@ -82,16 +61,27 @@ Problem divide(const pk_attention_params& params, const Kernel& kernel) {
   p.columns = p.batch * p.heads / tile_heads;
 
   // Each half of the multiprocessors has its own copy in L2, and queries and results pass through.
-  const int64_t cache_bytes = device_attribute(cudaDevAttrL2CacheSize) / 3;
+  const int64_t l2_bytes = device_attribute(cudaDevAttrL2CacheSize), cache_bytes = l2_bytes / 6;
   const int64_t head_bytes = greater(1, mean_length(p, p.keys)) * (p.head_size + p.value_size) * 2;
   const int64_t group_columns = p.heads / p.key_heads / tile_heads;
   p.section_columns = lesser(p.columns, greater(1, cache_bytes / head_bytes) * group_columns);
+  // The GPU would end half idle unless the last section has enough short jobs after its long ones.
+  // Short sequences wait for memory instead, and cannot afford to lose their keys.
+  const int64_t resident = multiprocessor_count() * kernel.resident;
+  const int64_t filling = p.causal ? ceil_div(4 * resident, greater(p.tiles, 16)) : 0;
+  p.last_section_columns = lesser(p.columns, greater(p.section_columns, filling));
 
   // Most packed sequences leave one of their tiles without queries.
   const int64_t tiles = greater(ceil_div(p.queries, p.tile_queries), p.sequences);
-  const int64_t room = multiprocessor_count() * kernel.resident / (tiles * p.columns);
+  const int64_t jobs = tiles * p.columns, multiprocessors = multiprocessor_count();
+  // With a tile for most multiprocessors, its splits can be the warps of one thread block.
+  p.merges_in_block = kernel.is_one_warp && 4 * jobs >= 3 * multiprocessors;
+  const int64_t room =
+      p.merges_in_block ? kernel.resident / ceil_div(jobs, multiprocessors) : resident / jobs;
   const int64_t seen = p.window[0] ? lesser(p.keys, p.window[0] + p.queries) : p.keys;
   p.splits = greater(1, lesser(room, lesser(seen, mean_length(p, p.keys)) / kLeastSplitKeys));
+  // Sparing L2 saves writing other data back, but costs 4% of the bandwidth.
+  p.spares_l2 = p.batch * p.key_heads * p.keys * (p.head_size + p.value_size) * 2 < 4 * l2_bytes;
   return p;
 }
 
@@ -133,7 +123,7 @@ PK_EXPORT int pk_attention_forward_cuda(const pk_attention_params* params, pk_la
         cudaMemsetAsync(p.jobs_taken, 0, sizeof(int), static_cast<cudaStream_t>(launch->stream)));
   }
   PK_RETURN_IF_FAILED(kernel.launch(p, launch));
-  if (p.splits > 1) PK_RETURN_IF_FAILED(merge(p, launch));
+  if (p.splits > 1 && !p.merges_in_block) PK_RETURN_IF_FAILED(merge(p, launch));
   return staging.copy_out(launch);
 }
 

@@ -18,9 +18,12 @@ struct Job {
 struct Problem : Tiling {
   using Tiling::Tiling;
 
-  int tile_heads;                // A tile's rows are (query, head).
-  int columns, section_columns;  // A column is the tiles of one batch row and set of heads.
+  int tile_heads;  // A tile's rows are (query, head).
+  int columns;     // A column is the tiles of one batch row and set of heads.
+  int section_columns, last_section_columns;
   int splits;
+  bool merges_in_block;          // The splits are a thread block's warps.
+  bool spares_l2;                // Decoding's keys and values are evicted first.
   float *split_out, *split_lse;  // (split, batch, heads, queries), and for the first, features.
 
   PK_INLINE int jobs() const { return splits * columns * tiles; }
@@ -28,9 +31,11 @@ struct Problem : Tiling {
   // Columns run a section at a time, which keeps their keys in L2. Within a section the last tiles
   // start first: under a causal mask they are the longest. Says whether the tile has any query.
   __device__ bool find(unsigned index, Job& job) const {
-    const unsigned split_jobs = columns * tiles, section_jobs = section_columns * tiles;
-    const unsigned left = index % split_jobs, first = left / section_jobs * section_columns;
-    const unsigned width = min(section_columns, columns - first), within = left % section_jobs;
+    const unsigned split_jobs = columns * tiles, left = index % split_jobs, column = left / tiles;
+    const unsigned last = columns - last_section_columns;
+    const unsigned first = column < last ? column - column % section_columns : last;
+    const unsigned width = column < last ? min(section_columns, last - first) : columns - last;
+    const unsigned within = left - first * tiles;
     const unsigned head = (first + within % width) * tile_heads;
     job.split = index / split_jobs;
     job.tile = tiles - 1 - within / width;
@@ -64,6 +69,9 @@ struct Problem : Tiling {
   __device__ int first_key(const Job& job, int block) const {
     return job.sequence.first_key + block * block_keys;
   }
+  __device__ const Ranges* hidden_from(const Job& job, int key) const {
+    return hidden + int64_t{plan_of(job)} * blocks * block_keys + key;
+  }
 
   // The block to visit after `block`, or a negative number. The whole warp must call.
   __device__ int next_block(const Job& job, int block) const {
@@ -85,12 +93,18 @@ struct Problem : Tiling {
   }
 };
 
+// These cost registers, so only some instances of a kernel have them.
+inline bool has_extras(const pk_attention_params& p) {
+  return p.mask.data || p.softcap || p.dropout;
+}
+
 // A kernel and the sizes that it was compiled for.
 struct Kernel {
   int rows, block_keys;
   int resident;     // Thread blocks on a multiprocessor.
   bool takes_jobs;  // From the counter `jobs_taken`.
   int (*launch)(const Problem&, const pk_launch*);
+  bool is_one_warp = false;
 };
 
 Kernel wgmma_kernel(const pk_attention_params& p);                  // With one head in a tile.

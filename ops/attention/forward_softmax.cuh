@@ -18,6 +18,11 @@ struct Rows {
   __device__ unsigned row(int half) const { return first + lane() / 4 + 8 * half; }
   __device__ int query(int half) const { return job.first_query + row(half) / tile_heads; }
   __device__ int head(int half) const { return job.first_head + row(half) % tile_heads; }
+  __device__ bool exists(int half) const { return query(half) < p.end_query(job); }
+  __device__ int64_t split_row(int half) const {
+    return ((job.split * p.batch + job.sequence.batch) * p.heads + head(half)) * p.queries +
+           query(half);
+  }
 };
 
 // Of accumulator i, from the lane's first key.
@@ -62,10 +67,7 @@ __device__ void hide_outside_band(float (&scores)[kCount], const Rows& rows, int
 
 // Each lane turns the ranges of two keys into 16 bits each, one for a query, and hands them round.
 template <int kCount>
-__device__ void hide_in_ranges(float (&scores)[kCount], const Rows& rows, int first_key) {
-  const Problem& p = rows.p;
-  const Ranges* hidden =
-      p.hidden + int64_t{p.plan_of(rows.job)} * p.blocks * p.block_keys + first_key;
+__device__ void hide_in_ranges(float (&scores)[kCount], const Rows& rows, const Ranges* hidden) {
   const int first_query = rows.job.first_query + rows.first / rows.tile_heads;
   const int bits[2] = {rows.query(0) - first_query, rows.query(1) - first_query};
   uint32_t own = 0;
@@ -99,27 +101,97 @@ __device__ void apply_dropout(float (&weights)[kCount], const Rows& rows, int fi
   }
 }
 
+// Caps and masks a block's q k^T. With `has_ranges`, its keys' `hidden` replace the band.
+template <bool kExtras, int kCount>
+__device__ void mask_scores(float (&scores)[kCount], const Rows& rows, int first_key,
+                            bool is_masked, bool has_ranges, const Ranges* hidden) {
+  const Problem& p = rows.p;
+  if (kExtras && p.softcap) {
+    const float cap = float(p.softcap) / p.scale, inverse = 1 / cap;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) scores[i] = cap * hyperbolic_tangent(scores[i] * inverse);
+  }
+  if (!is_masked) return;
+  if (kExtras && p.mask.data)
+    with_mask_type(p.mask, [&](auto type) { add_mask<decltype(type)>(scores, rows, first_key); });
+  has_ranges ? hide_in_ranges(scores, rows, hidden) : hide_outside_band(scores, rows, first_key);
+}
+
+// What turns a row tile's sums into its outputs.
+struct Normalizer {
+  float factors[2];  // 0 for a row that saw nothing.
+
+  template <typename T, int kCount>
+  __device__ void store(const float (&out)[kCount], const Rows& rows) const {
+    const Problem& p = rows.p;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float factor = factors[half];
+      const int features = rows.exists(half) ? p.value_size : 0;
+      if (p.splits > 1) {
+        float* to = p.split_out + rows.split_row(half) * p.value_size + lane() % 4 * 2;
+#pragma unroll
+        for (int i = 0; i < kCount; i += 4) {
+          const float2 pair{out[i + 2 * half] * factor, out[i + 2 * half + 1] * factor};
+          if (2 * i < features)
+            *reinterpret_cast<float2*>(to + 2 * i) = factor == 0 ? float2{} : pair;
+        }
+        continue;
+      }
+      T* to = address<T>(p.out, rows.job.sequence.batch, rows.query(half), rows.head(half));
+#pragma unroll
+      for (int first = 0; first < kCount; first += 16) {
+        float values[8];
+#pragma unroll
+        for (int i = 0; i < 8; ++i) values[i] = out[first + i / 2 * 4 + i % 2 + 2 * half] * factor;
+        auto pack = factor == 0 ? Pack<T, 8>{} : Pack<T, 8>::rounded(values);
+        transpose_in_fours(pack.words);
+        const int feature = 2 * first + lane() % 4 * 8;
+        if (feature < features) pack.store(to + feature);
+      }
+    }
+  }
+};
+
+// A row's peak follows its largest score only once that is far above it, so the outputs are seldom
+// rescaled. Each row decides alone, and so does not depend on its neighbours.
 class Softmax {
  public:
-  // Turns a block's q k^T into weights. The outputs must then be rescaled before these are added.
-  // Without kExtras there must be no mask, cap or dropout.
-  template <bool kExtras, int kCount>
-  __device__ void update(float (&scores)[kCount], const Rows& rows, int first_key, bool is_masked) {
-    const Problem& p = rows.p;
-    if (kExtras && p.softcap) {
-      const float cap = float(p.softcap) / p.scale, inverse = 1 / cap;
+  // If it returns true, the outputs must be rescaled before this block's are added.
+  template <int kCount>
+  __device__ bool raise_peaks(const float (&scores)[kCount], float scale) {
+    float chains[8], most[2];  // Four for each row, which hides the latency.
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) scores[i] = cap * hyperbolic_tangent(scores[i] * inverse);
+    for (int i = 0; i < kCount; ++i)
+      chains[i % 8] = i < 8 ? scores[i] : fmaxf(chains[i % 8], scores[i]);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float* own = chains + 2 * half;
+      most[half] = fmaxf(fmaxf(own[0], own[1]), fmaxf(own[4], own[5])) * scale;
     }
-    if (is_masked) {
-      if (kExtras && p.mask.data)
-        with_mask_type(p.mask,
-                       [&](auto type) { add_mask<decltype(type)>(scores, rows, first_key); });
-      p.row_bounds.data ? hide_in_ranges(scores, rows, first_key)
-                        : hide_outside_band(scores, rows, first_key);
+    if (!__any_sync(kAllLanes, most[0] > peaks_[0] + kSlack || most[1] > peaks_[1] + kSlack))
+      return false;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float peak = warp_reduce(most[half], [](float a, float b) { return fmaxf(a, b); }, 4);
+      const bool rises = peak > peaks_[half] + kSlack;
+      factors_[half] = rises ? power_of_two(peaks_[half] - peak) : 1;
+      totals_[half] *= factors_[half];
+      peaks_[half] = rises ? peak : peaks_[half];
     }
-    to_weights(scores, p.scale_in_base_2);
-    if (kExtras && p.dropout) apply_dropout(scores, rows, first_key);
+    return true;
+  }
+
+  template <bool kExtras, int kCount>
+  __device__ void to_weights(float (&scores)[kCount], const Rows& rows, int first_key) {
+    const float scale = rows.p.scale_in_base_2;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const float peak = peaks_[i / 2 % 2], base = peak == -INFINITY ? 0 : peak;
+      totals_[i / 2 % 2] += scores[i] = power_of_two(fmaf(scores[i], scale, -base));
+    }
+    asm volatile("" : "+f"(totals_[0]), "+f"(totals_[1]));  // Adds between the exponentials.
+    if (kExtras && rows.p.dropout) apply_dropout(scores, rows, first_key);
   }
 
   template <int kCount>
@@ -128,64 +200,25 @@ class Softmax {
     for (int i = 0; i < kCount; ++i) out[i] *= factors_[i / 2 % 2];
   }
 
-  template <typename T, int kCount>
-  __device__ void store(const float (&out)[kCount], const Rows& rows) const {
+  // Stores the rows' lse.
+  __device__ Normalizer finish(const Rows& rows) const {
     const Problem& p = rows.p;
-    const Job& job = rows.job;
+    Normalizer normalizer;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float own_total = sum_lanes(totals_[half], 4);
-      const float total = job.sequence.is_valid ? own_total : NAN;
-      const float factor = reciprocal(total * (1 - float(p.dropout)));
-      const float lse = (peaks_[half] + __log2f(total)) * kLn2;
-      const int batch = job.sequence.batch, head = rows.head(half), query = rows.query(half);
-      const bool exists = query < p.end_query(job);
-      const auto result = [&](int i) { return total == 0 ? 0 : out[i + 2 * half] * factor; };
-      if (p.splits > 1) {
-        const int64_t row = ((job.split * p.batch + batch) * p.heads + head) * p.queries + query;
-        if (exists && lane() % 4 == 0) p.split_lse[row] = lse;
-        float* to = p.split_out + row * p.value_size + lane() % 4 * 2;
-#pragma unroll
-        for (int i = 0; i < kCount; i += 4) {
-          if (exists && 2 * i < p.value_size)
-            *reinterpret_cast<float2*>(to + 2 * i) = {result(i), result(i + 1)};
-        }
-        continue;
-      }
-      if (exists && lane() % 4 == 0) *address<float>(p.lse, batch, head, query) = lse;
-      T* to = address<T>(p.out, batch, query, head);
-#pragma unroll
-      for (int first = 0; first < kCount; first += 16) {
-        float values[8];
-#pragma unroll
-        for (int i = 0; i < 8; ++i) values[i] = result(first + i / 2 * 4 + i % 2);
-        auto pack = Pack<T, 8>::rounded(values);
-        transpose_in_fours(pack.words);
-        const int feature = 2 * first + lane() % 4 * 8;
-        if (exists && feature < p.value_size) pack.store(to + feature);
-      }
+      const float total = rows.job.sequence.is_valid ? own_total : NAN;
+      normalizer.factors[half] = total == 0 ? 0 : reciprocal(total * (1 - float(p.dropout)));
+      float* to = p.splits > 1 ? p.split_lse + rows.split_row(half)
+                               : address<float>(p.lse, rows.job.sequence.batch, rows.head(half),
+                                                rows.query(half));
+      if (rows.exists(half) && lane() % 4 == 0) *to = (peaks_[half] + __log2f(total)) * kLn2;
     }
+    return normalizer;
   }
 
  private:
-  template <int kCount>
-  __device__ void to_weights(float (&scores)[kCount], float scale) {
-    float most[2] = {-INFINITY, -INFINITY}, bases[2];
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) most[i / 2 % 2] = fmaxf(most[i / 2 % 2], scores[i]);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float own = warp_reduce(most[half], [](float a, float b) { return fmaxf(a, b); }, 4);
-      const float peak = fmaxf(peaks_[half], own * scale);
-      bases[half] = peak == -INFINITY ? 0 : peak;
-      factors_[half] = power_of_two(peaks_[half] - bases[half]);
-      totals_[half] *= factors_[half];
-      peaks_[half] = peak;
-    }
-#pragma unroll
-    for (int i = 0; i < kCount; ++i)
-      totals_[i / 2 % 2] += scores[i] = power_of_two(fmaf(scores[i], scale, -bases[i / 2 % 2]));
-  }
+  static constexpr float kSlack = 8;  // Weights stay below 2^8, which fp16 holds.
 
   float peaks_[2] = {-INFINITY, -INFINITY};  // Scaled, in base 2.
   float totals_[2] = {};                     // Of this lane's keys.

@@ -26,8 +26,8 @@ inline void read_gpu_settings(const Call& call, pk_attention_params& p) {
   p.deterministic = paddle_flag("cudnn_deterministic", false);
   if (const char* sm = std::getenv("PADDLE_KERNELS_ATTENTION_SM")) {
     const std::string chosen = sm;
-    call.require(chosen == "80" || chosen == "86" || chosen == "90",
-                 "PADDLE_KERNELS_ATTENTION_SM must be 80, 86 or 90, got ", chosen);
+    call.require(chosen == "80" || chosen == "86",
+                 "PADDLE_KERNELS_ATTENTION_SM must be 80 or 86, got ", chosen);
     p.as_sm = std::stoi(chosen);
   }
 }

@@ -7,36 +7,46 @@
 namespace pk::attention {
 
 // A ragged map reads the tokens from a given end on as zeros, although TMA knows only the end of an
-// axis. Its data start a whole axis of tokens early, so that a tile can be placed against that end;
-// one more axis, with the tokens' stride, then moves it to its address.
+// axis. A tile is placed against that end, and two more axes spell out the distance to its address,
+// modulo 2^64. The map cannot start before the data instead: TMA touches its start for each zero.
 template <bool kRagged>
-struct TokenMap {
-  CUtensorMap map;
-
+class TokenMap {
+ public:
   int describe(const pk_tensor& tensor, int64_t batch, int64_t tokens, int64_t heads, int64_t size,
                int tile_rows) {
+    tensor_ = tensor, tokens_ = tokens;
     const int64_t* stride = tensor.stride;
-    auto* data = static_cast<uint16_t*>(tensor.data);
-    const sm90::Axis features{size, 1}, rows{tokens, stride[1]}, head{heads, stride[2]};
+    const sm90::Axis low{kDigits, kChunk}, high{kDigits, kDigits * kChunk};
+    const sm90::Axis axes[] = {{size, 1},
+                               {tokens, stride[1]},
+                               kRagged ? low : sm90::Axis{heads, stride[2]},
+                               kRagged ? high : sm90::Axis{batch, stride[0]}};
+    return sm90::make_tensor_map(map_, static_cast<uint16_t*>(tensor.data), axes, tile_rows);
+  }
+
+  template <sm90::CacheHint kHint = sm90::CacheHint::EVICT_NORMAL, typename To>
+  __device__ void load(To& tile, uint64_t* barrier, int batch, int head, int first, int end) const {
     if constexpr (kRagged) {
-      const sm90::Axis axes[] = {features, rows, head, {batch, stride[0]}, {tokens + 1, stride[1]}};
-      return sm90::make_tensor_map(map, data - tokens * stride[1], axes, tile_rows);
+      const int64_t* stride = tensor_.stride;
+      const uint64_t elements = batch * stride[0] + (end - tokens_) * stride[1] + head * stride[2];
+      const int low = elements / kChunk % kDigits, high = elements / kChunk / kDigits % kDigits;
+      sm90::tma_load<kHint>(tile, map_, barrier, 0, tokens_ - end + first, low, high);
     } else {
-      const sm90::Axis axes[] = {features, rows, head, {batch, stride[0]}};
-      return sm90::make_tensor_map(map, data, axes, tile_rows);
+      sm90::tma_load<kHint>(tile, map_, barrier, 0, first, head, batch);
     }
   }
 
-  // `tokens` is the tensor's count.
-  template <typename To>
-  __device__ void load(To& tile, uint64_t* barrier, int batch, int head, int first, int end,
-                       int tokens) const {
-    if constexpr (kRagged) {
-      sm90::tma_load(tile, map, barrier, 0, tokens - end + first, head, batch, end);
-    } else {
-      sm90::tma_load(tile, map, barrier, 0, first, head, batch);
-    }
+  // Brings a slab to L2, unless the map is ragged.
+  __device__ void prefetch(int feature, int batch, int head, int first) const {
+    if constexpr (!kRagged) sm90::tma_prefetch(map_, feature, first, head, batch);
   }
+
+ private:
+  static constexpr int64_t kChunk = 8, kDigits = 1 << 30;  // 16 bytes * 2^30 * 2^30 = 2^64
+
+  CUtensorMap map_;
+  pk_tensor tensor_;
+  int tokens_;
 };
 
 }  // namespace pk::attention

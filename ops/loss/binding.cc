@@ -1,6 +1,7 @@
 // cross_entropy, and the parts from which paddle_kernels/loss/ builds its other forms.
 #include "common/binding/operator.h"
 #include "common/binding/rows.h"
+#include "ops/loss/cublas_binding.h"
 #include "ops/loss/loss.h"
 
 namespace pk::binding {
@@ -35,7 +36,6 @@ class CrossEntropy {
   }
 
   Tensors forward(bool reduces, bool averages) {
-    const auto floats = [&](const Shape& shape) { return call_.empty(shape, DataType::FLOAT32); };
     const Tensor losses = floats(tokens_), lse = floats(tokens_), divisor = floats({1});
     const Tensor loss = reduces ? floats({}) : Tensor();
     const Rows<2> rows(tokens_, {logits_, labels_, lse, losses});
@@ -48,21 +48,38 @@ class CrossEntropy {
 
   // `dlosses` may be one number for all tokens.
   Tensor backward(In lse, In divisor, In dlosses, bool in_place) {
-    const bool is_shared = dlosses.numel() == 1;
     call_.require_floats("lse", lse, tokens_);
-    call_.require_floats("dlosses", dlosses, is_shared ? dlosses.shape() : tokens_);
-    call_.require(!in_place || contiguous(logits_).impl() == logits_.impl(),
-                  "logits must be contiguous");
     const Tensor dlogits = in_place ? logits_ : call_.empty_like(logits_);
-    const Rows<2> rows(tokens_, {logits_, labels_, lse, dlogits, is_shared ? Tensor() : dlosses});
-    set_shared(rows);
-    p_.dlogits = rows[3], p_.dlosses = is_shared ? origin_of(dlosses) : rows[4];
+    const auto rows = set_backward(lse, dlosses, dlogits, Tensor());
     p_.divisor = call_.floats("divisor", divisor, {1});
     call_.run(PK_KERNEL(pk_cross_entropy_backward), p_);
     return dlogits;
   }
 
+  // Returns the tokens' losses, and leaves the gradient in the logits' place.
+  Tensor forward_backward(In dlosses) {
+    const Tensor losses = floats(tokens_), lse = floats(tokens_);
+    const auto rows = set_backward(lse, dlosses, logits_, losses);
+    call_.run(PK_KERNEL(pk_cross_entropy_forward_backward), p_);
+    return losses;
+  }
+
  private:
+  Tensor floats(const Shape& shape) const { return call_.empty(shape, DataType::FLOAT32); }
+
+  // The result holds any copies.
+  Rows<2> set_backward(In lse, In dlosses, In dlogits, In losses) {
+    const bool is_shared = dlosses.numel() == 1;
+    call_.require_floats("dlosses", dlosses, is_shared ? dlosses.shape() : tokens_);
+    call_.require(contiguous(dlogits).impl() == dlogits.impl(), "logits must be contiguous");
+    const Rows<2> rows(tokens_,
+                       {logits_, labels_, lse, dlogits, is_shared ? Tensor() : dlosses, losses});
+    set_shared(rows);
+    p_.dlogits = rows[3], p_.dlosses = is_shared ? origin_of(dlosses) : rows[4],
+    p_.losses = rows[5];
+    return rows;
+  }
+
   void set_shared(const Rows<2>& rows) {
     p_.batch = rows.size(0), p_.tokens = rows.size(1);
     p_.logits = rows[0], p_.labels = rows[1], p_.lse = rows[2];
@@ -107,6 +124,14 @@ Tensor logits_gradient(In logits, Optional bias, In labels, int ignore_index, fl
   return CrossEntropy(logits, bias, labels, criterion).backward(lse, Tensor(), dlosses, in_place);
 }
 
+Tensor losses_and_gradient(In logits, Optional bias, In labels, int ignore_index,
+                           float label_smoothing, float softcap, float z_loss, In dlosses) {
+  const Criterion criterion{ignore_index, label_smoothing, softcap, z_loss};
+  return CrossEntropy(logits, bias, labels, criterion).forward_backward(dlosses);
+}
+
+bool add_product(In sums, In a, In b) { return try_add_product(sums, a, b); }
+
 void accumulate(In sums, In terms) {
   Call call("accumulate", "sums", sums);
   call.overwrites("sums", sums);
@@ -130,8 +155,10 @@ PK_EXTENSION(module) {
           .constants = {"labels", "lse", "divisor"},
           .infer = infer,
       });
-  const Names part =
-      joined(joined({"logits", "bias", "labels"}, criterion), {"first_label", "vocabulary"});
+  const Names whole = joined({"logits", "bias", "labels"}, criterion);
+  const Names part = joined(whole, {"first_label", "vocabulary"});
+  define(module, "losses_and_gradient", losses_and_gradient, joined(whole, {"dlosses"}));
+  define(module, "try_add_product", add_product, {"sums", "a", "b"});
   define(module, "token_losses", token_losses, part);
   define(module, "logits_gradient", logits_gradient, joined(part, {"lse", "dlosses", "in_place"}));
   define(module, "accumulate", accumulate, {"sums", "terms"});

@@ -35,6 +35,13 @@ PK_EXPORT int pk_cross_entropy_backward_cpu(const pk_cross_entropy_params* param
 PK_EXPORT int pk_cross_entropy_backward_cuda(const pk_cross_entropy_params* params,
                                              pk_launch* launch);
 
+// Both passes, for which the GPU reads the logits once. It takes no `loss`, `divisor` or
+// `vocabulary`.
+PK_EXPORT int pk_cross_entropy_forward_backward_cpu(const pk_cross_entropy_params* params,
+                                                    pk_launch* launch);
+PK_EXPORT int pk_cross_entropy_forward_backward_cuda(const pk_cross_entropy_params* params,
+                                                     pk_launch* launch);
+
 // sums += terms, which gathers a weight's gradient from its chunks of tokens.
 typedef struct pk_accumulate_params {
   int64_t rows, columns;

@@ -83,6 +83,16 @@ PK_EXPORT int pk_cross_entropy_backward_cpu(const Params* params, pk_launch*) {
   return PK_OK;
 }
 
+PK_EXPORT int pk_cross_entropy_forward_backward_cpu(const Params* params, pk_launch*) {
+  const Params& p = *params;
+  PK_RETURN_IF_FAILED(status_of_both_passes(p));
+  for_each_token(p, [&](const Token& token) {
+    token_forward(p, token);
+    p.softcap ? token_backward<true>(p, token) : token_backward<false>(p, token);
+  });
+  return PK_OK;
+}
+
 PK_EXPORT int pk_accumulate_cpu(const pk_accumulate_params* params, pk_launch*) {
   const pk_accumulate_params& p = *params;
   if (!are_floats(p.sums, p.terms)) return PK_UNSUPPORTED_DTYPE;

@@ -14,6 +14,11 @@ inline bool has_valid_dtypes(const Params& p) {
          are_floats(p.bias, p.lse, p.losses, p.dlosses, p.loss, p.divisor);
 }
 
+inline int status_of_both_passes(const Params& p) {
+  if (!has_valid_dtypes(p)) return PK_UNSUPPORTED_DTYPE;
+  return p.loss.data || p.divisor.data || p.vocabulary ? PK_UNSUPPORTED_LAYOUT : PK_OK;
+}
+
 // Over some of a token's logits.
 struct Sums {
   float peak = -INFINITY;

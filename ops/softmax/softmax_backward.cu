@@ -9,30 +9,39 @@ namespace {
 
 template <typename T, typename Own>
 struct Inputs {
-  const Own lane;
-  const typename Own::template Elements<T> y, dy;
+  static constexpr bool kHasEnds = Own::kEnds;
 
-  __device__ Inputs(const Problem& p, int round)
-      : lane(p, p.dx, round), y(lane.template load<T>(p.y)), dy(lane.template load<T>(p.dy)) {}
+  const Own lane;
+  float y[Own::kSize], dy[Own::kSize];  // dy is 0 where y is.
+
+  __device__ Inputs(const Problem& p, int round) : lane(p, p.dx, round) {
+    const auto given_y = lane.load_visible(p.y), given_dy = lane.template load<T>(p.dy);
+#pragma unroll
+    for (int n = 0; n < Own::kSize; ++n)
+      y[n] = given_y.value(n), dy[n] = y[n] == 0 ? 0 : given_dy.value(n);
+  }
 
   __device__ float product() const {
     float sum = 0;
 #pragma unroll
-    for (int n = 0; n < Own::kSize; ++n) {
-      if (lane.is_visible(n)) sum += weighted(y.value(n), dy.value(n));
-    }
+    for (int n = 0; n < Own::kSize; ++n) sum += y[n] * dy[n];
     return sum;
   }
 
   __device__ void store_dx(float mean, float scale) const {
-    lane.store([&](int n) {
-      return lane.is_visible(n) ? weighted(scale * y.value(n), dy.value(n) - mean) : 0;
-    });
+    if (isfinite(mean)) return lane.store([&](int n) { return scale * y[n] * (dy[n] - mean); });
+    lane.store([&](int n) { return weighted(scale * y[n], dy[n] - mean); });
   }
 };
 
+// Speed follows the rows in flight, and two more registers would cost a fifth of them.
 template <typename Held>
-__global__ __launch_bounds__(kMostLanes) void held_backward_kernel(const Problem p) {
+#if CUDART_VERSION >= 12040
+__maxnreg__(Held::kHasEnds ? 64 : 48)
+#else
+__launch_bounds__(kMostLanes)
+#endif
+    __global__ void held_backward_kernel(const Problem p) {
   const Held inputs(p, 0);
   inputs.store_dx(sum_over_row(inputs.product()), p.scale);
 }

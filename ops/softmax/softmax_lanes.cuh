@@ -100,6 +100,22 @@ class Lane {
     return own;
   }
 
+  // `load`, with zeros for every element that is not visible.
+  __device__ Elements<T> load_visible(const pk_tensor& tensor) const {
+    Elements<T> own = load<T>(tensor);
+#pragma unroll
+    for (int k = 0; k < kPacks; ++k) {
+      if (!is_visible(k * kCount) || is_visible((k + 1) * kCount - 1)) continue;
+      auto words = bit_cast<Pack<uint32_t, 4>>(own.packs[k]);
+      const int bits = (visible_left_ - start(k)) * 8 * sizeof(T);
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        words.words[i] &= ~__funnelshift_lc(0, ~0u, max(bits - 32 * i, 0));
+      own.packs[k] = bit_cast<Pack<T, kCount>>(words);
+    }
+    return own;
+  }
+
   // Writes value(n) as element n of the result.
   template <typename Value>
   __device__ void store(Value value) const {

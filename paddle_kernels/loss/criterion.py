@@ -72,6 +72,17 @@ class Criterion:
             logits, bias, labels, *self._part, lse, dlosses, in_place
         )
 
+    def losses_and_gradient(
+        self, logits: Tensor, bias: Tensor | None, labels: Tensor, dlosses: Tensor
+    ) -> Tensor:
+        """Returns each token's loss, and leaves the gradient in the logits' place."""
+        if self.group is None:
+            options = (*self.attributes, dlosses)
+            return native("loss").losses_and_gradient(logits, bias, labels, *options)
+        losses, lse = self.losses(logits, bias, labels)
+        self.gradient(logits, bias, labels, lse, dlosses, in_place=True)
+        return losses
+
     @property
     def _part(self) -> tuple[object, ...]:
         return *self.attributes, self.first_label, self.vocabulary

@@ -58,7 +58,7 @@ def linear_cross_entropy(
     softcap: float | None = None,
     z_loss: float = 0.0,
     group: Any = None,
-    chunk_bytes: int = 720 << 20,
+    chunk_bytes: int = 832 << 20,
 ) -> Tensor:
     """`cross_entropy` of x @ weight + bias, which holds `chunk_bytes` of the logits at a time."""
     op = "linear_cross_entropy"

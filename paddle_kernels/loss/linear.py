@@ -80,11 +80,11 @@ class _Head:
         for own in chunks:
             x, labels = self.rows_of(self.x, own), self.rows_of(self.labels, own)
             logits = paddle.matmul(x, self.weight, False, self.options.transpose_y)
-            loss, lse = self.criterion.losses(logits, self.bias, labels)
-            losses.append(loss)
-            if dlosses is not None:
+            if dlosses is None:
+                losses.append(self.criterion.losses(logits, self.bias, labels)[0])
+            else:
                 dloss = self.rows_of(dlosses, own) if dlosses.ndim else dlosses
-                self.criterion.gradient(logits, self.bias, labels, lse, dloss, in_place=True)
+                losses.append(self.criterion.losses_and_gradient(logits, self.bias, labels, dloss))
             if "x" in wanted:
                 dx.append(paddle.matmul(logits, self.weight, False, not self.options.transpose_y))
             if "weight" in wanted:
@@ -99,19 +99,20 @@ class _Head:
     def _add_dweight(
         self, results: dict[str, Tensor], x: Tensor, dlogits: Tensor, chunks: int
     ) -> None:
-        def product(features: Tensor) -> Tensor:
-            pair = (dlogits, features) if self.options.transpose_y else (features, dlogits)
-            return paddle.matmul(*pair, True, False)
+        def factors(features: Tensor) -> tuple[Tensor, Tensor]:
+            return (dlogits, features) if self.options.transpose_y else (features, dlogits)
 
         if "weight" not in results:
             if chunks <= _MOST_ROUNDED_CHUNKS and self.given_weight.dtype == x.dtype:
-                results["weight"] = product(x)
+                results["weight"] = paddle.matmul(*factors(x), True, False)
                 return
             results["weight"] = self.full(self.weight.shape, 0)
+        if native("loss").try_add_product(results["weight"], *factors(x)):
+            return
         # Some features at a time, as each product needs memory before it is added.
-        for own in _pieces(x.shape[1], max(x.shape[0] // 4, _TILE)):
+        for own in _pieces(x.shape[1], max(x.shape[0] // 8, _TILE)):
             sums = results["weight"][:, own] if self.options.transpose_y else results["weight"][own]
-            native("loss").accumulate(sums, product(x[:, own]))
+            native("loss").accumulate(sums, paddle.matmul(*factors(x[:, own]), True, False))
 
     def early_dloss(self) -> float:
         """The gradient of each token's loss that the forward assumes."""

@@ -1,0 +1,80 @@
+// sums += a^T b on the GPU. Paddle's matmul cannot add to its result, so this calls the cuBLAS that
+// Paddle has loaded. Its headers may be absent, and the few declarations are the same from 11 on.
+#pragma once
+
+#include <dlfcn.h>
+
+#include <map>
+
+#include "common/binding/call.h"
+
+namespace pk::binding {
+
+#ifdef PADDLE_WITH_CUDA
+
+struct Product {
+  int inner, rows, columns;
+  pk_tensor sums, a, b;  // Dense: (rows, columns), (inner, rows) and (inner, columns).
+};
+
+inline void* loaded_cublas() {
+  for (const char* name : {"libcublas.so.13", "libcublas.so.12", "libcublas.so.11"}) {
+    if (void* library = dlopen(name, RTLD_LAZY | RTLD_NOLOAD)) return library;
+  }
+  return nullptr;
+}
+
+template <typename... Arguments>
+int call_cublas(const char* name, Arguments... arguments) {
+  const auto function = reinterpret_cast<int (*)(Arguments...)>(dlsym(loaded_cublas(), name));
+  if (const int status = function(arguments...))
+    fail(kRuntimeError, "linear_cross_entropy", name, " failed with status ", status);
+  return PK_OK;
+}
+
+inline int add_product_cuda(const Product* p, pk_launch* launch) {
+  constexpr int kPlain = 0, kTransposed = 1, kComputeInFp32 = 68, kAnyAlgorithm = -1;
+  constexpr int kReduceInFp32 = 16;
+  const auto type = [](const pk_tensor& t) -> int {
+    return t.dtype == PK_FLOAT32 ? CUDA_R_32F : t.dtype == PK_FLOAT16 ? CUDA_R_16F : CUDA_R_16BF;
+  };
+  int device = 0;
+  PK_RETURN_IF_FAILED(cudaGetDevice(&device));
+  static std::map<int, void*> handles;  // Under Python's lock.
+  void*& handle = handles[device];
+  if (!handle) call_cublas("cublasCreate_v2", &handle);
+  call_cublas("cublasSetMathMode", handle, kReduceInFp32);
+  call_cublas("cublasSetStream_v2", handle, launch->stream);
+  const float one = 1;
+  // cuBLAS sees each matrix transposed.
+  return call_cublas("cublasGemmEx", handle, kPlain, kTransposed, p->columns, p->rows, p->inner,
+                     &one, p->b.data, type(p->b), p->columns, p->a.data, type(p->a), p->rows, &one,
+                     p->sums.data, type(p->sums), p->columns, kComputeInFp32, kAnyAlgorithm);
+}
+
+// Returns false, and does nothing, unless the factors are dense halves on the GPU.
+inline bool try_add_product(const Tensor& sums, const Tensor& a, const Tensor& b) {
+  Call call("add_product", "sums", sums);
+  const auto is_dense = [](const Tensor& t) { return contiguous(t).impl() == t.impl(); };
+  if (!call.on_gpu() || a.dtype() == DataType::FLOAT32 || !loaded_cublas()) return false;
+  if (!is_dense(sums) || !is_dense(a) || !is_dense(b) || !a.numel() || !b.numel()) return false;
+  call.overwrites("sums", sums);
+  const Shape shape = call.shape("sums", sums, 2);
+  const int inner = call.shape("a", a, 2)[0], rows = shape[0], columns = shape[1];
+  const Product product{inner,
+                        rows,
+                        columns,
+                        call.floats("sums", sums, {rows, columns}),
+                        call.floats("a", a, {inner, rows}),
+                        call.typed("b", b, {inner, columns}, a.dtype())};
+  call.run<Product>(nullptr, add_product_cuda, product);
+  return true;
+}
+
+#else
+
+inline bool try_add_product(const Tensor&, const Tensor&, const Tensor&) { return false; }
+
+#endif
+
+}  // namespace pk::binding
