@@ -31,6 +31,7 @@ FAMILIES = {
     "rope": "rope.rows",
     "gated": "gated.rows",
     "loss": "loss.rows",
+    "step": "step.rows",
 }
 
 
@@ -68,10 +69,12 @@ def parse() -> Arguments:
 
 def main() -> None:
     arguments = parse()
-    if arguments.family == "loss":  # Its matrix products are Paddle's.
-        from . import loss, through_paddle
+    module, function = FAMILIES[arguments.family].split(".")
+    if arguments.family in ("loss", "step"):  # Their matrix products are Paddle's.
+        from . import through_paddle
 
-        gpu, measured = through_paddle.gpu_name(), loss.rows(not arguments.no_peers)
+        family = getattr(import_module(f".{module}", __package__), function)
+        gpu, measured = through_paddle.gpu_name(), family(not arguments.no_peers)
     elif arguments.through_paddle:
         from . import through_paddle
 
@@ -80,7 +83,6 @@ def main() -> None:
         from .entry_points import Kernels
         from .timing import gpu_name
 
-        module, function = FAMILIES[arguments.family].split(".")
         gpu, kernels = gpu_name(), Kernels(arguments.library)
         family = getattr(import_module(f".{module}", __package__), function)
         measured = family(kernels, not arguments.no_peers)

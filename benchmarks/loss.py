@@ -1,12 +1,7 @@
 """The installed `linear_cross_entropy`, forward and backward, beside its three matrix products."""
 
-import json
-import subprocess
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -16,18 +11,13 @@ from paddle import Tensor
 from paddle_kernels import linear_cross_entropy
 
 from . import shapes
-from .loss_problem import checked_rows, inputs, wall_times
+from .beside_pytorch import from_pytorch, peak_megabytes
+from .loss_problem import checked_rows, inputs
 from .report import Row
+from .wall_clock import wall_times
 
 # Of the relative error in the 2-norm. The logits, their gradient and each chunk's sum are rounded.
 _BOUND = 1e-2
-
-
-def _from_pytorch(with_peers: bool) -> Any:
-    with TemporaryDirectory() as folder:
-        path, flags = Path(folder, "peers.json"), [] if with_peers else ["--no-peers"]
-        subprocess.run([sys.executable, "-m", "benchmarks.loss_peers", path, *flags], check=True)
-        return json.loads(path.read_text())
 
 
 def _step(x: Tensor, weight: Tensor, labels: Tensor) -> list[Tensor]:
@@ -52,17 +42,9 @@ def _check(results: Sequence[Tensor], exact: dict[str, Any]) -> None:
             raise SystemExit(f"error: loss: {name} is off by {error:.2e} relative to float64")
 
 
-def _megabytes(step: Callable[[], object]) -> int:
-    """The peak beyond the inputs and gradients. Paddle 2.6 cannot reset its peak, so a filler
-    first raises the memory in use to it."""
-    cuda = paddle.device.cuda
-    _filler = paddle.empty([cuda.max_memory_allocated() - cuda.memory_allocated()], "uint8")
-    _gradients = step()
-    return round((cuda.max_memory_allocated() - cuda.memory_allocated()) / 1e6)
-
-
 def rows(with_peers: bool) -> Iterator[Row]:
-    for shape, figures in zip(shapes.LOSS, _from_pytorch(with_peers), strict=True):
+    document = from_pytorch("loss_peers", *([] if with_peers else ["--no-peers"]))
+    for shape, figures in zip(shapes.LOSS, document, strict=True):
         *arrays, variants = inputs(shape)
         x, weight = map(paddle.to_tensor, arrays)  # Paddle reads uint16 as bfloat16.
         steps = {v: partial(_step, x, weight, paddle.to_tensor(y)) for v, y in variants.items()}
@@ -72,6 +54,6 @@ def rows(with_peers: bool) -> Iterator[Row]:
         times = wall_times(steps | floor, paddle.device.synchronize)
         for variant, step in steps.items():
             peers = figures[variant]
-            megabytes = {"ours": _megabytes(step)} | peers["megabytes"]
+            megabytes = {"ours": peak_megabytes(step)} | peers["megabytes"]
             measured = times[variant], times["floor"], peers["us"]
             yield Row("loss", "bwd", shape, variant, *measured, megabytes=megabytes)

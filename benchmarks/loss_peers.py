@@ -11,7 +11,9 @@ from torch.nn.functional import cross_entropy
 
 from . import shapes
 from .checks import in_float64
-from .loss_problem import IGNORED, checked_rows, inputs, wall_times
+from .loss_problem import IGNORED, checked_rows, inputs
+from .timing import peak_megabytes
+from .wall_clock import wall_times
 
 Loss = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 _EXACT_TOKENS = 1024  # At a time.
@@ -48,12 +50,6 @@ def _step(loss: Loss, leaves: Sequence[torch.Tensor], labels: torch.Tensor) -> o
     return torch.autograd.grad(loss(leaves[0], leaves[1], labels), leaves)
 
 
-def _megabytes(step: Callable[[], object]) -> int:
-    torch.cuda.reset_peak_memory_stats()
-    _gradients = step()
-    return round((torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()) / 1e6)
-
-
 def _figures(shape: Sequence[int], with_peers: bool) -> dict[str, object]:
     *arrays, variants = inputs(shape)
     leaves = [torch.from_numpy(a).view(torch.bfloat16).cuda().requires_grad_() for a in arrays]
@@ -65,7 +61,7 @@ def _figures(shape: Sequence[int], with_peers: bool) -> dict[str, object]:
         figures[variant] = {
             "exact": _exact(leaves, labels),
             "us": wall_times(steps, torch.cuda.synchronize),
-            "megabytes": {name: _megabytes(step) for name, step in steps.items()},
+            "megabytes": {name: peak_megabytes(step) for name, step in steps.items()},
         }
     return figures
 

@@ -1,8 +1,6 @@
-"""What both processes of the `loss` family share: the inputs and the clock."""
+"""What both processes of the `loss` family share: the inputs."""
 
-from collections.abc import Callable, Mapping, Sequence
-from statistics import median
-from time import perf_counter
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +8,6 @@ from numpy.typing import NDArray
 
 _CHECKED_ROWS = 64  # Of each gradient, evenly spaced.
 IGNORED = -100
-_ROUNDS, _CALLS = 3, 5
 
 
 class Inputs(NamedTuple):
@@ -37,21 +34,3 @@ def inputs(shape: Sequence[int]) -> Inputs:
 
 def checked_rows(gradient: Any) -> Any:
     return gradient[:: len(gradient) // _CHECKED_ROWS]
-
-
-def wall_times(
-    calls: Mapping[str, Callable[[], object]], synchronize: Callable[[], object]
-) -> dict[str, float]:
-    """Each call's time in us. Several in a row even out the clock's swings at the power limit."""
-
-    def in_a_row(call: Callable[[], object]) -> float:
-        call()
-        synchronize()
-        start = perf_counter()
-        for _ in range(_CALLS):
-            call()
-        synchronize()
-        return (perf_counter() - start) / _CALLS * 1e6
-
-    rounds = [[in_a_row(call) for call in calls.values()] for _ in range(_ROUNDS)]
-    return {n: round(median(t)) for n, t in zip(calls, zip(*rounds, strict=True), strict=True)}

@@ -55,6 +55,18 @@ CROSS_ENTROPY = (8192, 128256)
 # tokens x hidden x vocabulary
 LOSS = ((8192, 4096, 128256), (16384, 1536, 151936), (8192, 2304, 256000))
 
+STEP_TOKENS = (1, 8192)
+STEP_LLAMA = {
+    "hidden_size": 3072,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 24,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": True,
+}
+
 # Every shape of a sweep has about the same number of elements.
 _ELEMENTS = 1 << 26
 _WIDTHS = (64, 128, 256, 512, 1000, 2048, 4097, 8192, 12800, 16384, 32768, 65536, 131072)

@@ -60,6 +60,13 @@ def kernel_times(calls: Sequence[Call]) -> list[float]:
     return [round(median(totals[index :: len(calls)]), 2) for index in range(len(calls))]
 
 
+def peak_megabytes(call: Call) -> int:
+    """The peak beyond what was held before, and beyond the call's results."""
+    torch.cuda.reset_peak_memory_stats()
+    _results = call()
+    return round((torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()) / 1e6)
+
+
 def measure(
     labels: tuple[str, str, Sequence[int], str],
     ours: Call,

@@ -20,7 +20,9 @@ if TYPE_CHECKING:
     from .norm import layer_norm as layer_norm
     from .norm import rms_norm as rms_norm
     from .patching import Patched as Patched
+    from .patching import Rule as Rule
     from .patching import patch as patch
+    from .patching import unpatch as unpatch
     from .reference import causal_conv1d_ref as causal_conv1d_ref
     from .reference import causal_conv1d_update_ref as causal_conv1d_update_ref
     from .reference import layer_norm_ref as layer_norm_ref
@@ -72,7 +74,9 @@ _MODULES = {
     "geglu": "gated",
     "enable_ring_attention": "ring_attention",
     "patch": "patching",
+    "unpatch": "patching",
     "Patched": "patching",
+    "Rule": "patching",
     "load": "_runtime.loading",
     "register_operators": "_runtime.loading",
     "rms_norm_ref": "reference",

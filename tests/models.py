@@ -33,8 +33,10 @@ def build(name, kernels=False, **changes):
     return getattr(transformers, f"{family}ForCausalLM")(config)
 
 
-def logits_of(model, ids):
-    return model(input_ids=ids, return_dict=True).logits
+def logits_of(model, ids, **inputs):
+    """DeepSeek-V2 fails with `return_dict`."""
+    outputs = model(input_ids=ids, return_dict=False, **inputs)
+    return outputs if isinstance(outputs, paddle.Tensor) else outputs[0]
 
 
 def train(model, ids, steps=5, rate=0.2):

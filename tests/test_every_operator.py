@@ -190,6 +190,6 @@ def test_models_names_are_ours():
     assert (mamba_inner_fn, selective_scan_fn) == (pk.mamba_inner_fn, pk.selective_scan_fn)
     modules = (causal_conv1d_interface, selective_scan_interface, selective_state_update)
     exported = {name: getattr(module, name) for module in modules for name in module.__all__}
-    assert exported == {
-        name: getattr(pk, name) for name in pk.__all__ if re.search("conv|selective|mamba", name)
-    }
+    assert set(exported) == {name for name in pk.__all__ if re.search("conv|selective|mamba", name)}
+    for name, function in exported.items():  # Some are wrapped in a guard for PaddleNLP's mixers.
+        assert getattr(pk, name) in (function, getattr(function, "__wrapped__", None))

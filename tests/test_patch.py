@@ -1,7 +1,11 @@
 """paddle_kernels.patch, on models that were built without the kernels."""
 
 import copy
+import pickle
+import sys
+import warnings
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import paddle
@@ -10,55 +14,20 @@ from paddle import nn
 from paddle.static import InputSpec
 
 import paddle_kernels as pk
-from paddle_kernels import layers
-from tests.models import VOCABULARY, build, generate, logits_of, train
+from paddle_kernels.patching import switching
+from tests.models import generate, logits_of, train
+from tests.patched_models import EACH_FAMILY, calls, ids, layers_named, twins  # noqa: F401
 from tests.support import Input, assert_close, assert_equal
 
-# family: its norm layers, the additions that are fused in a forward, and its rotations
-FAMILIES = {
-    "llama": (5, 3, 2),
-    "qwen2": (5, 3, 2),
-    "gemma": (5, 3, 2),
-    "gpt": (5, 3, 0),
-    "mamba": (3, 1, 0),
-    "jamba": (8, 3, 0),
+SWITCHES = ("norm", "residual_norm", "rope", "attention", "mlp")
+# In a forward: norms, fused additions, rotations, attentions and gated activations.
+COUNTS = dict.fromkeys(("llama", "qwen2", "qwen2_moe", "gemma", "mistral"), (5, 3, 2, 2, 2)) | {
+    "mixtral": (5, 3, 2, 2, 4),
+    "deepseek_v2": (9, 3, 2, 2, 2),
+    "gpt": (5, 3, 0, 2, 0),
+    "mamba": (3, 1, 0, 0, 0),
+    "jamba": (8, 3, 0, 1, 2),
 }
-EACH_FAMILY = pytest.mark.parametrize("family", FAMILIES)
-
-
-@pytest.fixture
-def calls(monkeypatch):
-    counts = Counter()
-
-    def watch(owner, name, kind):
-        function = getattr(owner, name)
-
-        def counted(*arguments, **keywords):
-            counts.update([kind] + ["residual"] * ("residual" in keywords))
-            return function(*arguments, **keywords)
-
-        monkeypatch.setattr(owner, name, counted)
-
-    watch(pk, "rms_norm", "norm")
-    watch(layers, "layer_norm", "norm")
-    watch(pk, "rotary_embedding_cached", "rope")
-    return counts
-
-
-@pytest.fixture
-def ids():
-    """A function, so that the tensor is made once the device is set."""
-    return lambda: paddle.to_tensor(np.random.default_rng(0).integers(3, VOCABULARY, (2, 17)))
-
-
-def twins(family, rng, **settings):
-    paddle.seed(0)
-    ours, plain = build(family, **settings), build(family, **settings)
-    for name, parameter in ours.named_parameters():
-        if "norm" in name:
-            parameter.set_value(rng.uniform(0.5, 1, parameter.shape).astype("float32"))
-    plain.set_state_dict(ours.state_dict())
-    return ours, plain
 
 
 def assert_same_training(ours, plain, ids, steps):
@@ -73,9 +42,10 @@ def test_same_parameters_and_losses(device, rng, ids, calls, family):
     ours, plain = twins(family, rng)
     before = dict(ours.state_dict())
     patched = pk.patch(ours)
-    norms, additions, rotations = FAMILIES[family]
+    norms, additions, rotations, attentions, mlps = COUNTS[family]
     assert (patched.family, len(patched.norm), len(patched.rope)) == (family, norms, rotations)
-    assert len(patched.residual_norm) == 2
+    assert (len(patched.residual_norm), len(patched.attention)) == (2, attentions)
+    assert (len(patched.mlp), patched.loss, patched.left_alone) == (mlps, [], {})
     assert set(patched.norm) <= set(dict(ours.named_sublayers()))
     assert list(ours.state_dict()) == list(before)
     assert all(before[key] is value for key, value in ours.state_dict().items())
@@ -83,27 +53,30 @@ def test_same_parameters_and_losses(device, rng, ids, calls, family):
     logits_of(plain, ids())
     assert not calls
     logits_of(ours, ids())
-    assert calls == Counter(norm=norms, residual=additions, rope=rotations)
+    expected = Counter(norm=norms, residual=additions, rope=rotations, mlp=mlps)
+    assert calls == expected + Counter(attention=attentions * (device == "cpu"))  # In fp32.
     assert_same_training(ours, plain, ids(), 20)
 
 
 @pytest.mark.parametrize(
     "switch, expected",
-    [("norm", {"norm": 5}), ("residual_norm", {"norm": 3, "residual": 3}), ("rope", {"rope": 2})],
+    [("norm", {"norm": 5}), ("residual_norm", {"norm": 3, "residual": 3})]
+    + [(switch, {switch: 2}) for switch in ("rope", "attention", "mlp")],
 )
 def test_each_switch_alone_then_the_rest(cpu, rng, ids, calls, switch, expected):
     ours, plain = twins("llama", rng)
-    switches = ("norm", "residual_norm", "rope")
-    patched = pk.patch(ours, **{name: name == switch for name in switches})
-    assert [name for name in switches if getattr(patched, name)] == [switch]
+    patched = pk.patch(ours, **{name: name == switch for name in SWITCHES})
+    assert [name for name in SWITCHES if getattr(patched, name)] == [switch]
     assert_close(logits_of(ours, ids()), logits_of(plain, ids()))
     assert calls == expected
 
     calls.clear()
     patched = pk.patch(ours)
-    assert [name for name in switches if not getattr(patched, name)] == [switch]
+    assert [name for name in SWITCHES if not getattr(patched, name)] == [switch]
     assert_close(logits_of(ours, ids()), logits_of(plain, ids()))
-    assert calls == {"norm": 5, "residual": 3, "rope": 2}
+    assert calls == {"norm": 5, "residual": 3, "rope": 2, "attention": 2, "mlp": 2}
+    assert {*patched.left_alone} == {switch}
+    assert {*patched.left_alone[switch].values()} == {"already switched"}
 
 
 @EACH_FAMILY
@@ -113,7 +86,8 @@ def test_generation_hidden_states_hooks_and_copies(cpu, rng, ids, family):
     ours = copy.deepcopy(ours)
     assert generate(ours, ids())[0].tolist() == generate(plain, ids())[0].tolist()
     options = {"input_ids": ids(), "output_hidden_states": True, "return_dict": True}
-    for pair in zip(*(model(**options).hidden_states for model in (ours, plain)), strict=True):
+    states = (next(model.children())(**options).hidden_states for model in (ours, plain))
+    for pair in zip(*states, strict=True):
         assert_close(*pair)
 
     seen = []
@@ -124,38 +98,11 @@ def test_generation_hidden_states_hooks_and_copies(cpu, rng, ids, family):
     assert_close(*(y[0] if isinstance(y, tuple) else y for y in seen))
 
 
-@pytest.mark.parametrize("family", ["llama", "mamba"])
-@pytest.mark.parametrize("granularity", ["full", "full_attn"])
-@pytest.mark.parametrize("reentrant", [True, False])
-def test_recompute(cpu, rng, ids, monkeypatch, family, granularity, reentrant):
-    if paddle.__version__ < "3" and not reentrant:
-        pytest.skip("Paddle 2.6 refuses this mode on the CPU")
-    ours, plain = twins(family, rng)
-    pk.patch(ours)
-    ours.config.recompute_use_reentrant = reentrant
-    for layer in ours.sublayers():
-        if hasattr(layer, "enable_recompute"):
-            layer.enable_recompute = layer.layerwise_recompute = True
-            layer.recompute_granularity = granularity
-    assert_same_training(ours, plain, ids(), 3)
-
-
 @pytest.mark.parametrize("settings", [{"normalize_before": False}, {"use_fused_dropout_add": True}])
 def test_gpt_blocks_of_another_form_keep_their_additions(cpu, rng, ids, settings):
     ours, plain = twins("gpt", rng, **settings)
     assert not pk.patch(ours).residual_norm
     assert_close(logits_of(ours, ids()), logits_of(plain, ids()))
-
-
-@pytest.mark.skipif(paddle.__version__ < "3", reason="Paddle 2.6 cannot convert even a plain Llama")
-def test_llama_in_a_static_graph(cpu, rng, ids, calls, tmp_path):
-    ours, plain = twins("llama", rng)
-    pk.patch(ours)
-    ours.eval()
-    graph = paddle.jit.to_static(ours, [InputSpec([None, None], "int64")], full_graph=True)
-    paddle.jit.save(graph, str(tmp_path / "model"))
-    assert calls["norm"] and calls["rope"]
-    assert_close(paddle.jit.load(str(tmp_path / "model"))(ids()), logits_of(plain, ids()))
 
 
 class Shifted(nn.LayerNorm):
@@ -172,6 +119,7 @@ def test_unknown_model(device, rng, calls):
         patched = pk.patch(ours)
     assert (patched.family, patched.norm) == (None, ["0", "2"])
     assert str(patched).startswith("Unknown model: 2 norms")
+    assert str(patched).endswith("norm left 3 alone: it has a forward of its own")
     x = Input(rng.standard_normal((2, 3, 8))).tensor()
     assert_close(ours(x), plain(x))
     assert calls == {"norm": 2}
@@ -192,3 +140,107 @@ def test_float64_is_left_to_paddle(cpu, rng):
 def test_not_a_layer():
     with pytest.raises(TypeError, match=r"patch: model must be a paddle\.nn\.Layer, got str"):
         pk.patch("llama")
+    with pytest.raises(TypeError, match=r"unpatch: model must be a paddle\.nn\.Layer"):
+        pk.unpatch(None)
+
+
+@EACH_FAMILY
+def test_unpatch(cpu, rng, ids, calls, family):
+    ours, _ = twins(family, rng)
+    expected = logits_of(ours, ids())
+    first = pk.patch(ours, loss=True)
+    pk.unpatch(ours)
+    assert_equal(logits_of(ours, ids()), expected)
+    assert not calls
+    assert pk.patch(ours, loss=True) == first
+
+
+class Scale(nn.Layer):
+    def forward(self, x):
+        return x * paddle.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6)
+
+
+class Negated(Scale):
+    def forward(self, x):
+        return -super().forward(x)
+
+
+def scale_with_kernel(_, x):
+    return pk.rms_norm(x)
+
+
+def test_a_rule_for_the_users_class(cpu, rng, calls):
+    model, x = nn.Sequential(Scale(), Negated()), Input(rng.standard_normal((3, 8))).tensor()
+    expected, rules = model(x), [pk.Rule("norm", Scale, scale_with_kernel)]
+    assert not pk.patch(model, norm=False, rules=rules).norm
+    patched = pk.patch(model, rules=rules)
+    assert patched.norm == ["0"]
+    assert patched.left_alone == {"norm": {"1": "it has a forward of its own"}}
+    assert pk.patch(model, rules=rules).left_alone["norm"]["0"] == "already switched"
+    assert_close(pickle.loads(pickle.dumps(model))(x), expected)
+    assert calls == {"norm": 1}
+    pk.unpatch(model)
+    assert_equal(model(x), expected)
+
+
+def test_a_users_rule_comes_before_ours(cpu, rng, ids):
+    (ours, plain), seen = twins("llama", rng), []
+
+    def forward(layer, x):
+        seen.append(type(x))
+        return type(layer).forward(layer, x)
+
+    pk.patch(ours)
+    pk.patch(ours, rules=[pk.Rule("norm", type(ours.llama.norm), forward)])
+    pk.patch(ours)
+    assert_close(logits_of(ours, ids()), logits_of(plain, ids()))
+    assert seen == [paddle.Tensor] * 5
+
+
+@pytest.mark.parametrize(
+    "make, error, message",
+    [
+        (lambda: pk.Rule("norms", Scale, print), ValueError, "switch must be one of norm,"),
+        (lambda: pk.Rule("norm", Scale(), print), TypeError, "classes must be subclasses"),
+        (lambda: pk.Rule("norm", Scale, None), TypeError, "forward must be a function"),
+        (lambda: pk.patch(Scale(), rules=[print]), TypeError, "rules must be a list of"),
+    ],
+)
+def test_bad_rules(make, error, message):
+    with pytest.raises(error, match=message):
+        make()
+
+
+def test_an_untested_version_gets_one_warning(cpu, rng, monkeypatch):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "patch")
+        pk.patch(twins("llama", rng)[0])
+    model = twins("llama", rng)[0]
+    monkeypatch.setattr(sys.modules["paddlenlp"], "__version__", "3.1.0")
+    with pytest.warns(UserWarning, match="paddlenlp 3.1.0 has not been tested") as caught:
+        pk.patch(model)
+    assert len(caught) == 1
+
+
+def test_missing_extensions(cpu, rng, ids, calls, monkeypatch):
+    def native(name):
+        if name in ("flash_attention", "loss"):
+            raise ImportError(f"the {name} extension is not installed")
+
+    monkeypatch.setattr(switching, "native", native)
+    model = twins("llama", rng)[0]
+    with pytest.raises(ImportError, match="the loss extension"):
+        pk.patch(model, loss=True)
+    logits_of(model, ids())
+    assert not calls
+    patched = pk.patch(model)
+    assert patched.mlp and not patched.attention
+    assert "self_attn and 1 more alone: the flash_attention extension is not" in str(patched)
+
+
+def test_a_pickle_of_format_1(cpu, rng, calls):
+    layer = nn.LayerNorm(8)
+    stored = Path(__file__).with_name("saved") / "patched-norm-1.pickle"
+    vars(layer).update(pickle.loads(stored.read_bytes()))
+    layer(Input(rng.standard_normal((3, 8))).tensor())
+    assert calls == {"norm": 1}

@@ -55,7 +55,8 @@ int with_activation(const pk_gated_params& p, const Body& body) {
 }
 
 inline bool has_valid_dtypes(const pk_gated_params& p) {
-  return is_float(p.gate.dtype) && are_of(p.gate.dtype, p.up, p.y, p.dy, p.dgate, p.dup);
+  return is_float(p.gate.dtype) &&
+         are_of(p.gate.dtype, p.up, p.y, p.dy, p.dgate, p.dup, p.recomputed_y);
 }
 
 // Where a row starts, given its place among those of the first three axes.

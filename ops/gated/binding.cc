@@ -1,4 +1,5 @@
 // swiglu and geglu. Without `up`, `gate` holds both, as the halves of its last axis.
+#include "common/binding/cublas.h"
 #include "common/binding/operator.h"
 #include "common/binding/rows.h"
 #include "ops/gated/gated.h"
@@ -12,8 +13,8 @@ pk_tensor second_half(pk_tensor tensor, int64_t width) {
   return tensor;
 }
 
-Tensors run(In gate, In up, In dy, int activation) {
-  const Call call(activation == PK_SILU ? "swiglu" : "geglu", "gate", gate);
+Tensors run(In gate, In up, In dy, int activation, bool leaves_y = false) {
+  Call call(activation == PK_SILU ? "swiglu" : "geglu", "gate", gate);
   Shape shape = gate.shape();
   call.require(!shape.empty(), "gate must have at least 1 axis, got shape ", shape);
   call.require_floats("gate", gate, shape);
@@ -36,6 +37,7 @@ Tensors run(In gate, In up, In dy, int activation) {
     return {first};
   }
   p.dy = rows[2];
+  if (leaves_y) call.overwrites("dy", dy), p.recomputed_y = p.dy;
   p.dgate = rows[3];
   p.dup = up.defined() ? rows[4] : second_half(p.dgate, width);
   call.run(PK_KERNEL(pk_gated_backward), p);
@@ -43,6 +45,10 @@ Tensors run(In gate, In up, In dy, int activation) {
 }
 
 Tensors forward(In gate, In up, int activation) { return run(gate, up, Tensor(), activation); }
+Tensors backward(In gate, In up, In dy, int activation) { return run(gate, up, dy, activation); }
+Tensors backward_leaving_y(In gate, Optional up, In dy, int activation) {
+  return run(gate, up, dy, activation, true);
+}
 Tensors halves_forward(In gate, int activation) {
   return run(gate, Tensor(), Tensor(), activation);
 }
@@ -70,9 +76,12 @@ Schema schema(const char* name, const Names& inputs, Inference infer) {
 }  // namespace
 
 PK_EXTENSION(module) {
-  declare<forward, run>(module, "gated", schema("paddle_kernels_gated", {"gate", "up"}, like<0>));
+  declare<forward, backward>(module, "gated",
+                             schema("paddle_kernels_gated", {"gate", "up"}, like<0>));
   declare<halves_forward, halves_backward>(module, "gated_halves",
                                            schema("paddle_kernels_gated_halves", {"gate"}, halved));
+  define(module, "backward_leaving_y", backward_leaving_y, {"gate", "up", "dy", "activation"});
+  define(module, "try_add_product", try_add_product, {"sums", "a", "b", "transpose_y"});
 }
 
 }  // namespace pk::binding

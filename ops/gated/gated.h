@@ -10,6 +10,7 @@ typedef struct pk_gated_params {
   int64_t activation;
   pk_tensor gate, up, y;
   pk_tensor dy, dgate, dup;
+  pk_tensor recomputed_y;  // Optional: the backward also writes y here. It may be `dy`.
 } pk_gated_params;
 
 PK_EXPORT int pk_gated_forward_cpu(const pk_gated_params* params, pk_launch* launch);

@@ -27,11 +27,14 @@ int run(const pk_gated_params& p) {
         load(part(p.dy), y);
         for (int64_t i = 0; i < count; ++i) {
           const Activated activated = activation.at(gate[i]);
-          gate[i] = y[i] * up[i] * activated.slope;
-          up[i] = y[i] * activated.value;
+          const float dy = y[i];
+          y[i] = activated.value * up[i];
+          gate[i] = dy * up[i] * activated.slope;
+          up[i] = dy * activated.value;
         }
         store(part(p.dgate), gate);
         store(part(p.dup), up);
+        if (p.recomputed_y.data) store(part(p.recomputed_y), y);
       } else {
         for (int64_t i = 0; i < count; ++i) y[i] = activation.at(gate[i]).value * up[i];
         store(part(p.y), y);

@@ -24,15 +24,17 @@ __global__ __launch_bounds__(kThreads) void gated_kernel(const pk_gated_params p
   const Values gate = Values::load(own(p.gate)), up = Values::load(own(p.up));
   if constexpr (kIsBackward) {
     const Values dy = Values::load(own(p.dy));
-    float dgate[kCount], dup[kCount];
+    float dgate[kCount], dup[kCount], y[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const Activated activated = Activation::at(gate[i]);
       dgate[i] = dy[i] * up[i] * activated.slope;
       dup[i] = dy[i] * activated.value;
+      y[i] = activated.value * up[i];
     }
     Values::rounded(dgate).store(own(p.dgate));
     Values::rounded(dup).store(own(p.dup));
+    if (p.recomputed_y.data) Values::rounded(y).store(own(p.recomputed_y));
   } else {
     float y[kCount];
 #pragma unroll
@@ -48,7 +50,7 @@ int run(const pk_gated_params& p, const pk_launch* context) {
     using T = decltype(type);
     constexpr int kCount = 16 / sizeof(T);
     bool packs = p.shape[3] % kCount == 0;
-    for (const pk_tensor& t : {p.gate, p.up, p.y, p.dy, p.dgate, p.dup})
+    for (const pk_tensor& t : {p.gate, p.up, p.y, p.dy, p.dgate, p.dup, p.recomputed_y})
       packs &= can_pack(t, 3, kCount);
     const int64_t columns = p.shape[3] / (packs ? kCount : 1);
     dim3 block(kThreads);

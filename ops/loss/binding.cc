@@ -1,7 +1,7 @@
 // cross_entropy, and the parts from which paddle_kernels/loss/ builds its other forms.
+#include "common/binding/cublas.h"
 #include "common/binding/operator.h"
 #include "common/binding/rows.h"
-#include "ops/loss/cublas_binding.h"
 #include "ops/loss/loss.h"
 
 namespace pk::binding {
@@ -130,7 +130,7 @@ Tensor losses_and_gradient(In logits, Optional bias, In labels, int ignore_index
   return CrossEntropy(logits, bias, labels, criterion).forward_backward(dlosses);
 }
 
-bool add_product(In sums, In a, In b) { return try_add_product(sums, a, b); }
+bool add_product(In sums, In a, In b) { return try_add_product(sums, a, b, false); }
 
 void accumulate(In sums, In terms) {
   Call call("accumulate", "sums", sums);

@@ -2,7 +2,9 @@
 
 from typing import Any
 
+import numpy as np
 import paddle
+from numpy.typing import NDArray
 from paddle import Tensor
 from paddle.base.data_feeder import convert_dtype
 
@@ -16,6 +18,7 @@ from .linear import LinearCrossEntropy, Options
 require_installed("loss")
 _whole = KernelOperator("loss", "cross_entropy")
 _split, _linear = SplitCrossEntropy(), LinearCrossEntropy()
+_CHUNK_BYTES = 832 << 20
 
 
 @public
@@ -58,12 +61,29 @@ def linear_cross_entropy(
     softcap: float | None = None,
     z_loss: float = 0.0,
     group: Any = None,
-    chunk_bytes: int = 832 << 20,
+    chunk_bytes: int = _CHUNK_BYTES,
 ) -> Tensor:
     """`cross_entropy` of x @ weight + bias, which holds `chunk_bytes` of the logits at a time."""
     op = "linear_cross_entropy"
     criterion = Criterion(ignore_index, reduction, label_smoothing, softcap or 0.0, z_loss)
     criterion.check(op)
+    options = Options(criterion, transpose_y, chunk_bytes)
+    return _linear_outputs(x, weight, bias, labels, options, group)[0]
+
+
+def mean_and_token_losses(
+    x: Tensor, weight: Tensor, bias: Tensor | None, transpose_y: bool, labels: Tensor, ignored: int
+) -> tuple[Tensor, NDArray[Any]]:
+    """`linear_cross_entropy` in eager mode, and the values of the tokens that are not ignored."""
+    options = Options(Criterion(ignored, "mean", 0.0, 0.0, 0.0), transpose_y, _CHUNK_BYTES, True)
+    loss, losses = _linear_outputs(x, weight, bias, labels, options, None)
+    return loss, np.zeros(0) if losses is None else losses.numpy()
+
+
+def _linear_outputs(
+    x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, options: Options, group: Any
+) -> list[Tensor]:
+    op, (criterion, transpose_y, chunk_bytes, _) = "linear_cross_entropy", options
     require_dense(op, {"x": x, "weight": weight, "labels": labels, "bias": bias})
     _check_head(op, x, weight, labels, bias, transpose_y)
     if chunk_bytes < 1:
@@ -75,17 +95,21 @@ def linear_cross_entropy(
             logits = paddle.matmul(x, as_dtype(weight, dtype), False, transpose_y)
             if bias is not None:
                 logits = as_dtype(logits, paddle.float32) + as_dtype(bias, paddle.float32)
-            return _unsplit(logits, labels, criterion)
+            return [_unsplit(logits, labels, criterion)]
         if not weight.is_contiguous():  # Paddle's matmul would copy it for every chunk.
             weight, transpose_y = weight.transpose([1, 0]), not transpose_y
             weight = weight if weight.is_contiguous() else weight.clone()
         if is_split:
             criterion = criterion.split_over(group, weight.shape[0 if transpose_y else 1], x.place)
-        tokens, options = x.shape[:-1], Options(criterion, transpose_y, chunk_bytes)
+        tokens, options = (
+            x.shape[:-1],
+            options._replace(criterion=criterion, transpose_y=transpose_y),
+        )
         x = x if x.ndim == 2 else x.reshape([-1, x.shape[-1]])
         labels = labels if labels.ndim == 1 else labels.flatten()
-        (loss,) = _linear(x, weight, bias, labels, options)
-        return loss.reshape(tokens) if reduction == "none" and len(tokens) != 1 else loss
+        loss, *rest = _linear(x, weight, bias, labels, options)
+        is_shaped = criterion.reduction == "none" and len(tokens) != 1
+        return [loss.reshape(tokens) if is_shaped else loss, *rest]
 
 
 def _unsplit(logits: Tensor, labels: Tensor, criterion: Criterion) -> Tensor:

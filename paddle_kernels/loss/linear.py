@@ -24,6 +24,7 @@ class Options(NamedTuple):
     criterion: Criterion
     transpose_y: bool
     chunk_bytes: int
+    returns_losses: bool = False  # Of the tokens that are kept, to be read and not differentiated.
 
 
 def _pieces(count: int, most: int) -> Iterator[slice]:
@@ -121,7 +122,10 @@ class _Head:
         largest = max(float(self.weight.max()), -float(self.weight.min()), 1.0)
         return float(2.0 ** (10 - np.ceil(np.log2(largest)))) if np.isfinite(largest) else 1.0
 
-    def reduced(self, losses: Tensor | None) -> Tensor:
+    def outputs(self, losses: Tensor | None) -> Tensors:
+        return [self._reduced(losses), *[losses] * self.options.returns_losses]
+
+    def _reduced(self, losses: Tensor | None) -> Tensor:
         if self.criterion.reduction == "none":
             return self.full([self.tokens], 0) if losses is None else self.in_all_rows(losses)
         return self.full([], 0) if losses is None else losses.sum() / self.divisor
@@ -135,17 +139,16 @@ class LinearCrossEntropy(Operator):
     def forward(self, *arguments: Any) -> Tensors:
         with paddle.no_grad(), WithoutAmp():
             head = _Head(*arguments)
-            return [head.reduced(head.sweep((), None)["losses"] if len(head.kept) else None)]
+            return head.outputs(head.sweep((), None)["losses"] if len(head.kept) else None)
 
     def forward_for_backward(self, *arguments: Any) -> Forward:
         head, inputs = _Head(*arguments), dict(zip(_NAMES, arguments, strict=False))
         wanted = {name for name, t in inputs.items() if t is not None and not t.stop_gradient}
         early = _early_results(head, wanted) if len(head.kept) else {}
-        loss = head.reduced(early.pop("losses", None))
+        outputs = head.outputs(early.pop("losses", None))
         # The first backward scales these in place and returns them, so Paddle must not save them.
-        return Forward(
-            [loss], arguments[:4], partial(_backward, head.options, wanted, early), [False]
-        )
+        backward = partial(_backward, head.options, wanted, early)
+        return Forward(outputs, arguments[:4], backward, [False, True][: len(outputs)])
 
 
 def _early_results(head: _Head, wanted: set[str]) -> dict[str, Any]:

@@ -1,10 +1,23 @@
-"""The layers that can be patched, each named by its model family and class."""
+"""The layers that can be patched, each named by its family and class (`stock.kind_of`)."""
 
-import re
-from functools import cache
 from typing import NamedTuple
 
-from paddle.nn import Layer, LayerNorm
+TESTED_VERSIONS = {"paddlenlp": ("3.0.0b1", "3.0.0b4"), "paddleformers": ("1.2.0",)}
+
+# These share Llama's structure, under their own prefixes.
+_DECODERS = {
+    "llama": "Llama",
+    "qwen2": "Qwen2",
+    "qwen2_moe": "Qwen2Moe",
+    "gemma": "Gemma",
+    "mistral": "Mistral",
+    "mixtral": "Mixtral",
+    "deepseek_v2": "DeepseekV2",
+}
+
+
+def _in_decoders(suffix: str) -> list[str]:
+    return [f"{family}.{prefix}{suffix}" for family, prefix in _DECODERS.items()]
 
 
 class Norm(NamedTuple):
@@ -12,60 +25,49 @@ class Norm(NamedTuple):
     weight_offset: float = 0.0
 
 
-NORMS = {
+NORMS = dict.fromkeys(_in_decoders("RMSNorm"), Norm()) | {
     "LayerNorm": Norm(centered=True),
     "gpt.GPTLayerNorm": Norm(centered=True),
-    "llama.LlamaRMSNorm": Norm(),
-    "qwen2.Qwen2RMSNorm": Norm(),
     "gemma.GemmaRMSNorm": Norm(weight_offset=1.0),
     "mamba.MambaRMSNorm": Norm(),
     "jamba.JambaRMSNorm": Norm(),
+    "formers.RMSNorm": Norm(),
 }
-ATTENTIONS = ("llama.LlamaAttention", "qwen2.Qwen2Attention", "gemma.GemmaAttention")
 
 # Blocks that only normalise their input and add to it, with the norms that they use.
-BLOCK_NORMS = {
-    "llama.LlamaDecoderLayer": ("input_layernorm", "post_attention_layernorm"),
-    "qwen2.Qwen2DecoderLayer": ("input_layernorm", "post_attention_layernorm"),
-    "gemma.GemmaDecoderLayer": ("input_layernorm", "post_attention_layernorm"),
+BLOCK_NORMS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(
+        [*_in_decoders("DecoderLayer"), "formers.LlamaDecoderLayer"],
+        ("input_layernorm", "post_attention_layernorm"),
+    ),
     "gpt.GPTDecoderLayer": ("norm1", "norm2"),
     "mamba.MambaBlock": ("norm",),
     "jamba.JambaAttentionDecoderLayer": ("input_layernorm", "pre_ff_layernorm"),
     "jamba.JambaMambaDecoderLayer": ("input_layernorm", "pre_ff_layernorm"),
 }
 
+ROTATING = {*_in_decoders("Attention"), "formers.LLamaAttention"}
+JAMBA_ATTENTIONS = {"jamba.JambaAttention", "jamba.JambaFlashAttention2"}
+ATTENTIONS = {*ROTATING, *JAMBA_ATTENTIONS, "gpt.MultiHeadAttention"}
+MLPS = {*_in_decoders("MLP"), "jamba.JambaMLP", "formers.MLP"}
+MIXERS = {"mamba.MambaMixer", "jamba.JambaMambaMixer"}
+
+_MODELS = {*_in_decoders("Model"), "jamba.JambaModel", "formers.LlamaModel"}
 # These pass each block of their `layers` the output of the one before.
-STACKS = (
-    "llama.LlamaModel",
-    "qwen2.Qwen2Model",
-    "gemma.GemmaModel",
-    "gpt.TransformerDecoder",
-    "mamba.MambaModel",
-    "jamba.JambaModel",
-)
+STACKS = {*_MODELS, "gpt.TransformerDecoder", "mamba.MambaModel"}
+# These turn the caller's mask into a dense one.
+MASK_BUILDERS = {*_MODELS, "gpt.GPTModel"}
+
+LANGUAGE_MODELS = {
+    *_in_decoders("ForCausalLM"),
+    "gpt.GPTForCausalLM",
+    "jamba.JambaForCausalLM",
+    "mamba.MambaForCausalLM",
+    "formers.LlamaForCausalLM",
+}
 
 
-def kind_of(layer: Layer) -> str | None:
-    """Names the class whose `forward` the layer runs; a subclass with its own is not ours."""
-    layer_class: type = type(layer)
-    return _kind_of_class(layer_class)
-
-
-def given_forward(layer: Layer) -> object:
-    """The function that has replaced the class's `forward` in this layer, if any."""
-    method = vars(layer).get("forward")
-    return getattr(method, "__func__", method)
-
-
-def family_of(layer: Layer) -> str | None:
-    kind = kind_of(layer) or ""
-    return kind.partition(".")[0] if "." in kind and kind in {*NORMS, *BLOCK_NORMS} else None
-
-
-@cache
-def _kind_of_class(layer_class: type) -> str | None:
-    owner = next(base for base in layer_class.__mro__ if "forward" in vars(base))
-    if owner is LayerNorm:
-        return "LayerNorm"
-    match = re.fullmatch(r"paddlenlp\.transformers\.(\w+)\.modeling", owner.__module__)
-    return f"{match[1]}.{owner.__name__}" if match else None
+def family_of(kind: str) -> str | None:
+    if kind in ("LayerNorm", "formers.RMSNorm") or not (kind in NORMS or kind in BLOCK_NORMS):
+        return None
+    return kind.partition(".")[0].replace("formers", "llama")

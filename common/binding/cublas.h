@@ -1,5 +1,6 @@
-// sums += a^T b on the GPU. Paddle's matmul cannot add to its result, so this calls the cuBLAS that
-// Paddle has loaded. Its headers may be absent, and the few declarations are the same from 11 on.
+// sums += a^T b, or a b^T with `transpose_y`, on the GPU. Paddle's matmul cannot add to its result,
+// so this calls the cuBLAS that Paddle has loaded. Its headers may be absent, and the few
+// declarations are the same from 11 on.
 #pragma once
 
 #include <dlfcn.h>
@@ -14,7 +15,8 @@ namespace pk::binding {
 
 struct Product {
   int inner, rows, columns;
-  pk_tensor sums, a, b;  // Dense: (rows, columns), (inner, rows) and (inner, columns).
+  bool transpose_y;
+  pk_tensor sums, a, b;  // Dense.
 };
 
 inline void* loaded_cublas() {
@@ -28,7 +30,7 @@ template <typename... Arguments>
 int call_cublas(const char* name, Arguments... arguments) {
   const auto function = reinterpret_cast<int (*)(Arguments...)>(dlsym(loaded_cublas(), name));
   if (const int status = function(arguments...))
-    fail(kRuntimeError, "linear_cross_entropy", name, " failed with status ", status);
+    fail(kRuntimeError, "add_product", name, " failed with status ", status);
   return PK_OK;
 }
 
@@ -47,33 +49,41 @@ inline int add_product_cuda(const Product* p, pk_launch* launch) {
   call_cublas("cublasSetStream_v2", handle, launch->stream);
   const float one = 1;
   // cuBLAS sees each matrix transposed.
-  return call_cublas("cublasGemmEx", handle, kPlain, kTransposed, p->columns, p->rows, p->inner,
-                     &one, p->b.data, type(p->b), p->columns, p->a.data, type(p->a), p->rows, &one,
-                     p->sums.data, type(p->sums), p->columns, kComputeInFp32, kAnyAlgorithm);
+  const bool flips = p->transpose_y;
+  return call_cublas("cublasGemmEx", handle, flips ? kTransposed : kPlain,
+                     flips ? kPlain : kTransposed, p->columns, p->rows, p->inner, &one, p->b.data,
+                     type(p->b), flips ? p->inner : p->columns, p->a.data, type(p->a),
+                     flips ? p->inner : p->rows, &one, p->sums.data, type(p->sums), p->columns,
+                     kComputeInFp32, kAnyAlgorithm);
 }
 
 // Returns false, and does nothing, unless the factors are dense halves on the GPU.
-inline bool try_add_product(const Tensor& sums, const Tensor& a, const Tensor& b) {
+inline bool try_add_product(const Tensor& sums, const Tensor& a, const Tensor& b,
+                            bool transpose_y) {
   Call call("add_product", "sums", sums);
   const auto is_dense = [](const Tensor& t) { return contiguous(t).impl() == t.impl(); };
   if (!call.on_gpu() || a.dtype() == DataType::FLOAT32 || !loaded_cublas()) return false;
   if (!is_dense(sums) || !is_dense(a) || !is_dense(b) || !a.numel() || !b.numel()) return false;
   call.overwrites("sums", sums);
   const Shape shape = call.shape("sums", sums, 2);
-  const int inner = call.shape("a", a, 2)[0], rows = shape[0], columns = shape[1];
+  const int inner = call.shape("a", a, 2)[transpose_y], rows = shape[0], columns = shape[1];
+  const auto factor = [&](int outer) {
+    return transpose_y ? Shape{outer, inner} : Shape{inner, outer};
+  };
   const Product product{inner,
                         rows,
                         columns,
+                        transpose_y,
                         call.floats("sums", sums, {rows, columns}),
-                        call.floats("a", a, {inner, rows}),
-                        call.typed("b", b, {inner, columns}, a.dtype())};
+                        call.floats("a", a, factor(rows)),
+                        call.typed("b", b, factor(columns), a.dtype())};
   call.run<Product>(nullptr, add_product_cuda, product);
   return true;
 }
 
 #else
 
-inline bool try_add_product(const Tensor&, const Tensor&, const Tensor&) { return false; }
+inline bool try_add_product(const Tensor&, const Tensor&, const Tensor&, bool) { return false; }
 
 #endif
 

@@ -1,0 +1,154 @@
+"""Joins a language model's head and criterion into `linear_cross_entropy`."""
+
+import dataclasses
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+from paddle import Tensor
+from paddle.nn import CrossEntropyLoss, Layer
+
+from .call import Call
+from .stock import is_plain_linear, is_servable, is_stock, is_unobserved, kind_of, owner_of
+
+_MAMBA, _FORMERS = "mamba.MambaForCausalLM", "formers.LlamaForCausalLM"
+_NAN_WITHOUT_TOKENS = ("gemma", "mistral", "mixtral", "gpt", "formers")
+_SPLITS = (
+    "tensor_parallel_degree",
+    "tensor_model_parallel_size",
+    "sep_parallel_degree",
+    "context_parallel_degree",
+)
+_CPU_CAP = 64  # Paddle's CPU kernel raises a logit to this far below the peak, in the loss alone.
+
+
+class _Head(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    transpose_y: bool
+
+
+def obstacle(model: Layer) -> str | None:
+    settings = vars(model.config)
+    if any(settings.get(name, 1) > 1 for name in _SPLITS) or settings.get("sequence_parallel"):
+        return "its vocabulary or sequence is split over ranks"
+    if settings.get("num_nextn_predict_layers", 0) > 0:
+        return "it predicts several tokens"
+    if settings.get("use_fused_linear_cross_entropy"):
+        return "use_fused_linear_cross_entropy is set"
+    if _head_of(model) is None:
+        return "its head has a hook, or is not the library's"
+    if _ignored_label(model) is None:
+        return "its criterion has a hook, or is not the library's"
+    return None
+
+
+def apply(call: Call) -> None:
+    model, labels = call.layer, call.get("labels")
+    # Evaluation reads the logits.
+    if not isinstance(labels, Tensor) or not (model.training or paddle.is_grad_enabled()):
+        return
+    head, ignored = _head_of(model), _ignored_label(model)
+    if head is None or ignored is None or not is_servable(head.weight):
+        return
+    if labels.dtype not in (paddle.int32, paddle.int64):
+        return
+    values, width = labels.numpy(), head.weight.shape[0 if head.transpose_y else 1]
+    if not ((values == ignored) | ((values >= 0) & (values < width))).all():
+        return  # The criterion has its own error for these.
+    criterion = partial(_loss, call.kind, head, ignored)
+    call.attributes.update(lm_head=_Logits, criterion=criterion)
+    if call.kind == _MAMBA:
+        call.names["CrossEntropyLoss"] = lambda: criterion
+    call.finish = _without_logits
+
+
+def _head_of(model: Layer) -> _Head | None:
+    head, kind = model.lm_head, kind_of(model)
+    if kind == _MAMBA and is_stock(head):  # A function, where the weight is tied.
+        return _Head(model.backbone.embeddings.weight, None, True)
+    if is_plain_linear(head):
+        return _Head(head.weight, head.bias, False)
+    if not is_unobserved(head) or kind_of(head) != _sibling(kind, "LMHead"):
+        return None
+    if kind == _FORMERS:
+        return _Head(head.weight, head.bias, True)
+    is_tied_gemma = kind.startswith("gemma") and head.config.tie_word_embeddings
+    return _Head(head.weight, None, vars(head).get("transpose_y", is_tied_gemma))
+
+
+def _ignored_label(model: Layer) -> int | None:
+    """None unless the criterion is the plain cross-entropy that the model came with."""
+    if (kind := kind_of(model)) == _MAMBA:
+        is_plain = owner_of(model).forward.__globals__["CrossEntropyLoss"] is CrossEntropyLoss
+        return -100 if is_plain else None
+    criterion = model.criterion
+    if not is_unobserved(criterion) or kind_of(criterion) != _sibling(kind, "PretrainingCriterion"):
+        return None
+    function = criterion.loss_func
+    if not is_unobserved(function) or type(function) is not CrossEntropyLoss:
+        return None
+    if function.weight is not None or function.soft_label or function.label_smoothing:
+        return None
+    if kind == _FORMERS and (criterion.loss_type, criterion.ignored_index) != ("sft", -100):
+        return None
+    return function.ignore_index if function.reduction == "none" and function.use_softmax else None
+
+
+def _sibling(model_kind: str, suffix: str) -> str:
+    if model_kind == _FORMERS:
+        return "formers.LMHead" if suffix == "LMHead" else "formers.CriterionLayer"
+    return model_kind.replace("ForCausalLM", suffix)
+
+
+class _Logits:
+    """Carries the head's input to the criterion, past the casts and reshapes between them."""
+
+    shape = (-1,)
+
+    def __init__(self, hidden_states: Tensor, **_: Any) -> None:
+        self.hidden_states = hidden_states
+
+    def _unchanged(self, _: object) -> "_Logits":
+        return self
+
+    astype = cast = reshape = _unchanged
+
+
+def _loss(kind: str, head: _Head, ignored: int, logits: _Logits, labels: Tensor, **_: Any) -> Any:
+    from ..loss.functions import mean_and_token_losses
+
+    x = logits.hidden_states
+    x = x.flatten(0, -2) if labels.ndim == 1 else x
+    loss, losses = mean_and_token_losses(x, *head, labels, ignored)
+    # Mamba averages over the ignored tokens too, and most leave out those whose loss is zero.
+    counts = {_MAMBA: int(labels.size), _FORMERS: len(losses)}
+    if not (count := counts.get(kind, np.count_nonzero(losses))):
+        loss = loss + np.nan if kind.startswith(_NAN_WITHOUT_TOKENS) else loss
+    elif count != len(losses):
+        loss = loss * (len(losses) / count)
+    if x.place.is_cpu_place() and (losses > _CPU_CAP).any():
+        loss = loss - _clipped_by_paddle(x, head, labels, ignored, losses) / count
+    return (loss, loss.detach() * count) if kind == _FORMERS else loss
+
+
+@paddle.no_grad()
+def _clipped_by_paddle(
+    x: Tensor, head: _Head, labels: Tensor, ignored: int, losses: NDArray[Any]
+) -> float:
+    """How much less Paddle's CPU kernel gives the tokens that have the largest losses."""
+    is_large = losses > _CPU_CAP
+    rows = paddle.to_tensor(np.flatnonzero(labels.numpy() != ignored)[is_large], place=x.place)
+    own, weight = x.flatten(0, -2)[rows].astype("float32"), head.weight.astype("float32")
+    logits = paddle.matmul(own, weight, False, head.transpose_y)
+    logits = logits if head.bias is None else logits + head.bias.astype("float32")
+    clipped = paddle.nn.functional.cross_entropy(logits, labels.flatten()[rows], reduction="sum")
+    return float(losses[is_large].sum(dtype=float)) - float(clipped)
+
+
+def _without_logits(outputs: Any) -> Any:
+    if isinstance(outputs, tuple):
+        return tuple(None if isinstance(output, _Logits) else output for output in outputs)
+    return dataclasses.replace(outputs, logits=None)

@@ -1,0 +1,61 @@
+"""A gated MLP's work, with its activation and product in one pass."""
+
+from functools import partial
+from typing import Any
+
+import paddle
+from paddle import Tensor
+from paddle.nn import Layer
+
+import paddle_kernels
+
+from .._runtime.amp import as_dtype
+from .call import Call
+from .projections import can_bypass, project_gated, share_input
+from .stock import is_servable, is_stock, is_unobserved, kind_of, replaced_among
+
+_SILU, _GELU = 0, 1  # As in ops/gated/gated.h.
+_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+
+
+def obstacle(layer: Layer) -> str | None:
+    if _activation(layer) is None:
+        return "its activation is neither the library's SiLU nor its exact GELU"
+    return replaced_among(layer, "swiglu", "fused_swiglu")
+
+
+def apply(call: Call) -> None:
+    if is_servable(call.input):
+        call.replacement = partial(_forward, call.input, _activation(call.layer))
+
+
+def _activation(layer: Layer) -> int | None:
+    if (kind := kind_of(layer)) == "gemma.GemmaMLP":
+        return _GELU
+    if kind == "llama.LlamaMLP":
+        return _SILU
+    function = layer.act_fn
+    if vars(layer).get("fuse_swiglu"):
+        return _SILU if kind == "formers.MLP" or is_stock(function) else None
+    if not is_unobserved(function):
+        return None
+    if (name := type(function).__name__) == "GELUActivation":
+        return _GELU if is_stock(function.act) else None
+    return _SILU if name in ("SiLUActivation", "Silu") else None
+
+
+def _forward(x: Tensor, activation: int, layer: Layer, *_: Any, **__: Any) -> Tensor:
+    settings = vars(layer)
+    *names, last = ("w1", "w3", "w2") if kind_of(layer) == "mixtral.MixtralMLP" else _PROJECTIONS
+    if settings.get("fuse_attention_ffn") and "gate_up_fused_proj" in layer._sub_layers:
+        gate, up = layer.gate_up_fused_proj(x), None
+    elif settings.get("fuse_up_gate"):
+        gate, up = getattr(layer, layer.gate_up_proj_name)(x), None
+    else:
+        shared = share_input(x, layer, names)
+        gate, up = ((shared.get(name) or getattr(layer, name))(x) for name in names)
+        if gate.dtype != up.dtype:  # Under AMP, an adapter may widen one of them.
+            gate, up = as_dtype(gate, paddle.float32), as_dtype(up, paddle.float32)
+    if can_bypass(down := getattr(layer, last), gate):
+        return project_gated(down, gate, up, activation)
+    return down((paddle_kernels.swiglu if activation == _SILU else paddle_kernels.geglu)(gate, up))

@@ -1,0 +1,81 @@
+"""Tells a library's own code, whose formula we know, from code that a user has put in its place."""
+
+import re
+from functools import cache
+from typing import Any
+
+import paddle
+from paddle import Tensor
+from paddle.nn import Layer, LayerNorm, Linear
+
+STATE = "_paddle_kernels"  # The attribute that holds a patched layer's `Switched`.
+
+_LIBRARIES = ("paddle.", "paddlenlp.", "paddleformers.")
+_FORMERS = r"paddleformers\.(transformers\.llama\.modeling|nn\.(norm|mlp|lm_head|criterion\.\w+))"
+_FLOATS = (paddle.float32, paddle.float16, paddle.bfloat16)
+
+
+def is_stock(function: Any) -> bool:
+    """Goes by its globals, since `functools.wraps` copies a function's module and name."""
+    return getattr(function, "__globals__", {}).get("__name__", "").startswith(_LIBRARIES)
+
+
+def owner_of(layer: Layer) -> Any:
+    """The class whose `forward` does the layer's work. A pipeline's only unpacks the arguments."""
+    for base in type(layer).__mro__:
+        if "forward" in vars(base) and not (
+            base.__module__.endswith(".modeling_pp") and base.__base__ is not Layer
+        ):
+            return base
+    return Layer
+
+
+@cache
+def kind_of_class(layer_class: type) -> str:
+    """Its family and name, such as "llama.LlamaAttention". Empty outside the known libraries."""
+    if layer_class is LayerNorm:
+        return "LayerNorm"
+    if re.fullmatch(_FORMERS, layer_class.__module__):
+        return f"formers.{layer_class.__name__}"
+    match = re.fullmatch(r"paddlenlp\.transformers\.(\w+)\.modeling", layer_class.__module__)
+    return f"{match[1]}.{layer_class.__name__}" if match else ""
+
+
+def kind_of(layer: Layer) -> str:
+    return kind_of_class(owner_of(layer))
+
+
+def has_own_forward(layer: Layer) -> bool:
+    return "forward" in vars(layer) or not is_stock(type(layer).forward)
+
+
+def is_unobserved(layer: Any) -> bool:
+    """No code of the user's would see its arguments or results, so a caller may bypass it."""
+    if not isinstance(layer, Layer) or layer._forward_pre_hooks or layer._forward_post_hooks:
+        return False
+    state = vars(layer).get(STATE)
+    return not has_own_forward(layer) and not (state and state.rule)
+
+
+def is_plain_linear(layer: Any) -> bool:
+    return is_unobserved(layer) and owner_of(layer) is Linear
+
+
+def switches_of(layer: Layer) -> tuple[str, ...]:
+    state = vars(layer).get(STATE)
+    return state.switches if state else ()
+
+
+def is_servable(x: Any) -> bool:
+    """A tensor that all our operators take."""
+    return isinstance(x, Tensor) and x.dtype in _FLOATS and not x.is_dist()
+
+
+def replaced_among(layer: Layer, *names: str) -> str | None:
+    """Says which of these functions, of the layer or of its module, is not the library's."""
+    module = owner_of(layer).forward.__globals__
+    for name in names:
+        function = vars(layer).get(name) or getattr(type(layer), name, None) or module.get(name)
+        if function is not None and not is_stock(function):
+            return f"its {name} has been replaced"
+    return None

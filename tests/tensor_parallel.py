@@ -1,0 +1,23 @@
+"""Each rank holds half of every layer, and compares a patched model with its twin."""
+
+import numpy as np
+import paddle
+from paddle.distributed import fleet
+
+if __name__ == "__main__":
+    import paddle_kernels as pk
+    from tests.patched_models import FAMILIES, assert_same_passes, twins
+
+    paddle.set_device("cpu")
+    strategy = fleet.DistributedStrategy()
+    strategy.hybrid_configs = {"dp_degree": 1, "mp_degree": 2, "pp_degree": 1}
+    fleet.init(is_collective=True, strategy=strategy)
+    rank = paddle.distributed.get_rank()
+    ids = paddle.to_tensor(np.random.default_rng(0).integers(3, 96, (2, 17)))
+    split = {"tensor_parallel_degree": 2, "tensor_parallel_rank": rank, "vocab_size": 96}
+    for family in FAMILIES:
+        ours, plain = twins(family, np.random.default_rng(rank), **split)
+        patched = pk.patch(ours, loss=True)
+        assert patched.attention and "split over ranks" in patched.left_alone["loss"][""]
+        assert_same_passes(ours, plain, lambda m: m(input_ids=ids, return_dict=False)[0])
+    paddle.distributed.barrier()
