@@ -29,15 +29,20 @@ def build() -> tuple[Any, Tensor]:
     return model, paddle.to_tensor(ids)
 
 
+def _free_gradients(model: Any) -> None:
+    for parameter in model.parameters():
+        parameter.clear_gradient(False)
+
+
 def step(model: Any, ids: Tensor) -> None:
     model(input_ids=ids, labels=ids)[0].backward()
-    model.clear_gradients(False)
+    _free_gradients(model)
 
 
 def _first_gradient(model: Any, ids: Tensor) -> Any:
     model(input_ids=ids, labels=ids)[0].backward()
     gradient = model.llama.layers[0].self_attn.k_proj.weight.grad.astype("float32").numpy()
-    model.clear_gradients(False)
+    _free_gradients(model)
     return gradient
 
 

@@ -36,7 +36,7 @@ def build(name, kernels=False, **changes):
 def logits_of(model, ids, **inputs):
     """DeepSeek-V2 fails with `return_dict`."""
     outputs = model(input_ids=ids, return_dict=False, **inputs)
-    return outputs if isinstance(outputs, paddle.Tensor) else outputs[0]
+    return outputs[0] if isinstance(outputs, tuple) else outputs
 
 
 def train(model, ids, steps=5, rate=0.2):

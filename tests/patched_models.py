@@ -33,6 +33,9 @@ ATTENDING = [name for name in FAMILIES if name != "mamba"]
 ROTATING = [name for name in ATTENDING if name not in ("gpt", "jamba")]
 EACH_FAMILY = pytest.mark.parametrize("family", FAMILIES)
 EACH_ATTENDING = pytest.mark.parametrize("family", ATTENDING)
+NEEDS_PADDLE_3 = pytest.mark.skipif(
+    paddle.__version__ < "3", reason="fails on Paddle 2.6 unpatched"
+)
 # Of a tensor's typical size. Sums in another order, through two layers and their backward.
 MODEL_TOLERANCE = 2e-4
 
@@ -80,13 +83,18 @@ def use_slow_mixers(model):
             layer.cuda_kernels_forward = layer.slow_forward
 
 
+def without_head(model):
+    return next(layer for name, layer in model.named_children() if name != "lm_head")
+
+
 def layers_named(model, *endings):
     return [layer for name, layer in model.named_sublayers() if name.endswith(endings)]
 
 
 def take_gradients(model):
     named = {n: p.grad.clone() for n, p in model.named_parameters() if p.grad is not None}
-    model.clear_gradients(False)
+    for parameter in model.parameters():
+        parameter.clear_gradient(False)
     return named
 
 
@@ -94,7 +102,7 @@ def assert_same_passes(ours, plain, run, is_padded=False):
     """Compares what `run` gives for each model, and the gradients of a random sum of it."""
     results = [run(model) for model in (ours, plain)]
     # GPT adds -10000 to the scores of padding, which leaves them steps of 2^-10.
-    tolerance = 2 * 2**-10 if is_padded and hasattr(plain, "gpt") else MODEL_TOLERANCE
+    tolerance = 2 * 2**-10 if is_padded and layers_named(plain, "norm1") else MODEL_TOLERANCE
     assert_close(*results, "result", tolerance)
     weights = np.random.default_rng(0).standard_normal(results[0].shape).astype("float32")
     for result in results:

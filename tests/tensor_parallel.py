@@ -6,18 +6,23 @@ from paddle.distributed import fleet
 
 if __name__ == "__main__":
     import paddle_kernels as pk
-    from tests.patched_models import FAMILIES, assert_same_passes, twins
+    from tests.models import logits_of
+    from tests.patched_models import ATTENDING, assert_same_passes, twins, without_head
 
     paddle.set_device("cpu")
     strategy = fleet.DistributedStrategy()
     strategy.hybrid_configs = {"dp_degree": 1, "mp_degree": 2, "pp_degree": 1}
     fleet.init(is_collective=True, strategy=strategy)
+    # Paddle's split layers need these two, which it has only for the GPU.
+    backend = type(fleet.get_hybrid_communicate_group().get_model_parallel_group().process_group)
+    backend.all_reduce_on_calc_stream = lambda own, x, op: own.all_reduce(x, op, sync_op=True)
+    paddle._C_ops.c_identity = lambda x, *_: x.clone()
     rank = paddle.distributed.get_rank()
     ids = paddle.to_tensor(np.random.default_rng(0).integers(3, 96, (2, 17)))
     split = {"tensor_parallel_degree": 2, "tensor_parallel_rank": rank, "vocab_size": 96}
-    for family in FAMILIES:
+    for family in ATTENDING:
         ours, plain = twins(family, np.random.default_rng(rank), **split)
         patched = pk.patch(ours, loss=True)
         assert patched.attention and "split over ranks" in patched.left_alone["loss"][""]
-        assert_same_passes(ours, plain, lambda m: m(input_ids=ids, return_dict=False)[0])
+        assert_same_passes(ours, plain, lambda model: logits_of(without_head(model), ids))
     paddle.distributed.barrier()

@@ -7,7 +7,8 @@ import paddle
 import pytest
 
 import paddle_kernels as pk
-from tests.support import DTYPES, Input, assert_equal, check, to_numpy
+from paddle_kernels._runtime.loading import native
+from tests.support import DTYPES, Input, assert_close, assert_equal, check, on_cpu, to_numpy
 
 FUNCTIONS = {
     "swiglu": (pk.swiglu, lambda x: x / (1 + math.exp(-x))),
@@ -67,3 +68,31 @@ def test_bad_arguments(cpu, shapes, dtype, message):
     ]
     with pytest.raises(ValueError, match=f"swiglu: .*{message}"):
         pk.swiglu(*given)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("width", [37, 1032])
+@pytest.mark.parametrize("is_halves", [False, True])
+def test_the_backward_can_leave_y_in_dys_place(device, rng, dtype, width, is_halves):
+    both, dy = (Input(rng.standard_normal((5, n)), dtype) for n in (2 * width, width))
+    whole, given = both.tensor().detach(), dy.tensor().detach()
+    pair = (whole, None) if is_halves else (whole[:, :width], whole[:, width:])
+    dgate, dup = native("gated").backward_leaving_y(*pair, given, 0)
+    with on_cpu():
+        exact = both.exact()
+        y = pk.swiglu_ref(exact)
+        (expected,) = paddle.grad([y], [exact], [dy.exact()])
+    assert_close(given, y)
+    assert_close(dgate if is_halves else paddle.concat([dgate, dup], 1), expected)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("transpose_y", [False, True])
+def test_a_product_added_in_place(gpu, rng, dtype, transpose_y):
+    shapes = [(24, 40), (24, 17), (40, 17)] if transpose_y else [(24, 40), (17, 24), (17, 40)]
+    sums, a, b = (Input(rng.standard_normal(shape), dtype, frozen=True) for shape in shapes)
+    paddle.matmul(a.tensor(), a.tensor(), True)  # Loads cuBLAS.
+    actual = sums.tensor()
+    assert native("gated").try_add_product(actual, a.tensor(), b.tensor(), transpose_y)
+    product = a.values @ b.values.T if transpose_y else a.values.T @ b.values
+    assert_close(actual, sums.values + product)

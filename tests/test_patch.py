@@ -16,7 +16,7 @@ from paddle.static import InputSpec
 import paddle_kernels as pk
 from paddle_kernels.patching import switching
 from tests.models import generate, logits_of, train
-from tests.patched_models import EACH_FAMILY, calls, ids, layers_named, twins  # noqa: F401
+from tests.patched_models import EACH_FAMILY, calls, ids, layers_named, twins, without_head  # noqa: F401
 from tests.support import Input, assert_close, assert_equal
 
 SWITCHES = ("norm", "residual_norm", "rope", "attention", "mlp")
@@ -86,7 +86,7 @@ def test_generation_hidden_states_hooks_and_copies(cpu, rng, ids, family):
     ours = copy.deepcopy(ours)
     assert generate(ours, ids())[0].tolist() == generate(plain, ids())[0].tolist()
     options = {"input_ids": ids(), "output_hidden_states": True, "return_dict": True}
-    states = (next(model.children())(**options).hidden_states for model in (ours, plain))
+    states = (without_head(model)(**options).hidden_states for model in (ours, plain))
     for pair in zip(*states, strict=True):
         assert_close(*pair)
 

@@ -80,7 +80,14 @@ def test_left_padding_with_negative_positions(device, rng, ids, family):
     ours, plain = twins(family, rng)
     pk.patch(ours)
     mask = mask_of(LEFT)
-    assert_same_model(ours, plain, ids(), attention_mask=mask, position_ids=mask.cumsum(-1) - 1)
+    positions = LEFT.cumsum(-1) - 1
+
+    def run(model):
+        wraps = model is plain and paddle.__version__ < "3"  # Paddle 2.6 takes no negative index.
+        given = paddle.to_tensor(positions % 17 if wraps else positions)
+        return logits_of(model, ids(), attention_mask=mask, position_ids=given)
+
+    assert_same_passes(ours, plain, run)
 
 
 @pytest.mark.parametrize("family", [*ROTATING, "gpt"])

@@ -6,7 +6,7 @@ import pytest
 
 import paddle_kernels as pk
 from tests.models import VOCABULARY, logits_of
-from tests.patched_models import EACH_FAMILY, assert_same_passes, ids, twins  # noqa: F401
+from tests.patched_models import EACH_FAMILY, NEEDS_PADDLE_3, assert_same_passes, ids, twins  # noqa: F401
 from tests.support import assert_close, peak_bytes
 
 
@@ -39,6 +39,7 @@ def test_same_loss_and_gradients(device, rng, ids, family, is_tied):
 
 
 @EACH_FAMILY
+@NEEDS_PADDLE_3
 def test_all_labels_ignored(cpu, rng, ids, family):
     labels = ignoring(family, ids(), True)
     losses = [float(outputs_of(model, ids(), labels)[0]) for model in patched_twins(family, rng)]

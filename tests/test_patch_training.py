@@ -2,7 +2,6 @@
 
 import numpy as np
 import paddle
-import paddlenlp
 import pytest
 from paddle.static import InputSpec
 
@@ -13,19 +12,17 @@ from tests.patched_models import (  # noqa: F401
     EACH_FAMILY,
     FAMILIES,
     MODEL_TOLERANCE,
+    NEEDS_PADDLE_3,
     assert_same_model,
     assert_same_passes,
     calls,
     ids,
     take_gradients,
     twins,
+    without_head,
 )
-from tests.support import assert_close, on_cpu, peak_bytes, to_numpy
+from tests.support import as_list, assert_close, peak_bytes, to_numpy
 from tests.test_distributed import run_script
-
-NEEDS_PADDLE_3 = pytest.mark.skipif(
-    paddle.__version__ < "3", reason="fails on Paddle 2.6 unpatched"
-)
 
 
 def padding():
@@ -37,6 +34,10 @@ def padding():
 @pytest.mark.parametrize("reentrant", [True, False])
 @NEEDS_PADDLE_3
 def test_recompute(cpu, rng, ids, family, granularity, reentrant):
+    if granularity == "full_attn" and (
+        family == "deepseek_v2" or (family == "gpt" and not reentrant)
+    ):
+        pytest.skip("fails unpatched")
     ours, plain = twins(family, rng, use_cache=False)
     pk.patch(ours)
     ours.config.recompute_use_reentrant = reentrant
@@ -121,18 +122,38 @@ def test_export(cpu, rng, ids, calls, tmp_path, family):
     assert_close(loaded(ids()), logits_of(plain, ids()), tolerance=MODEL_TOLERANCE)
 
 
+@pytest.mark.parametrize("family", ["llama", "gpt", "mamba"])
 @pytest.mark.parametrize("full_graph", [False, True])
 @NEEDS_PADDLE_3
-def test_graphs_of_any_shape(cpu, rng, ids, full_graph):
-    ours, plain = twins("llama", rng)
+def test_graphs_of_any_shape(cpu, rng, ids, family, full_graph):
+    ours, plain = map(without_head, twins(family, rng, use_cache=False, return_dict=False))
     pk.patch(ours)
-    ours.eval()
     graph = paddle.jit.to_static(ours, [InputSpec([None, None], "int64")], full_graph=full_graph)
-    assert_close(graph(ids())[0], logits_of(plain, ids()), tolerance=MODEL_TOLERANCE)
+    assert_close(as_list(graph(ids()))[0], logits_of(plain, ids()), tolerance=MODEL_TOLERANCE)
+
+
+class Classifier(paddle.nn.Layer):
+    def __init__(self, body):
+        super().__init__()
+        self.body, self.norm = body, paddle.nn.LayerNorm(32)
+
+    def forward(self, ids):
+        return self.norm(logits_of(self.body, ids) * 2)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt"])
+@pytest.mark.parametrize("full_graph", [False, True])
+@NEEDS_PADDLE_3
+def test_training_in_a_graph_around_the_model(cpu, rng, ids, family, full_graph):
+    ours, plain = (Classifier(without_head(model)) for model in twins(family, rng, use_cache=False))
+    pk.patch(ours)
+    graph = paddle.jit.to_static(ours, full_graph=full_graph)
+    assert_same_passes(graph, plain, lambda model: model(ids()))
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen2_moe", "gemma", "deepseek_v2", "gpt"])
 @pytest.mark.parametrize("is_padded", [False, True])
+@NEEDS_PADDLE_3
 def test_pipeline_layers(cpu, rng, ids, calls, family, is_padded):
     module = pytest.importorskip(f"paddlenlp.transformers.{family}.modeling_pp")
     prefix, config = FAMILIES[family][0], twins(family, rng)[0].config
@@ -157,6 +178,7 @@ def test_pipeline_layers(cpu, rng, ids, calls, family, is_padded):
     assert calls["attention"] >= 2 and calls["residual"] == 2
 
 
+@NEEDS_PADDLE_3
 def test_tensor_parallel_layers(tmp_path):
     run_script(tensor_parallel, tmp_path, 2)
 

@@ -27,6 +27,7 @@ from tests.patched_models import (  # noqa: F401
     ids,
     layers_named,
     twins,
+    without_head,
 )
 from tests.support import assert_close
 
@@ -173,11 +174,12 @@ def test_pickles_copies_and_deletion(cpu, rng, ids, calls, family):
     )
     ours, plain = twins(family, rng, **settings)
     pk.patch(ours, loss=True)
-    expected = logits_of(next(plain.children()), ids())
-    for other in (pickle.loads(pickle.dumps(ours)), copy.deepcopy(ours)):
+    expected = logits_of(without_head(plain), ids())
+    pickles = [pickle.dumps(ours)] if paddle.__version__ >= "3" else []  # 2.6 pickles no tensor.
+    for other in (*map(pickle.loads, pickles), copy.deepcopy(ours)):
         calls.clear()
         # Patched or not, a head fails on the plain tensor that its weight is unpickled as.
-        assert_close(logits_of(next(other.children()), ids()), expected, tolerance=MODEL_TOLERANCE)
+        assert_close(logits_of(without_head(other), ids()), expected, tolerance=MODEL_TOLERANCE)
         assert calls["residual"]
 
     def survivors(patches):
@@ -259,6 +261,8 @@ def test_a_convolution_wider_than_the_kernels(cpu, rng, ids, family, patches):
 
 
 def test_the_off_switch():
-    program = "import paddlenlp.transformers.mamba.modeling as m; exit(m.is_fast_path_available)"
+    program = (
+        "import zlib, paddlenlp.transformers.mamba.modeling as m; exit(m.is_fast_path_available)"
+    )
     environment = os.environ | {"PADDLE_KERNELS_MAMBA": "0"}
     subprocess.run([sys.executable, "-c", program], env=environment, check=True)

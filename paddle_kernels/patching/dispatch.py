@@ -11,6 +11,7 @@ from types import MethodType
 from typing import Any
 
 from paddle import in_dynamic_mode
+from paddle.framework import core
 from paddle.nn import Layer
 
 from .call import Call
@@ -65,11 +66,16 @@ class _Forward:
             state = vars(layer).get(STATE)
             if state is None or owner.forward is not stock or not in_dynamic_mode():
                 return stock(layer, *arguments, **keywords)
-            call = Call(layer, owner, *arguments, **keywords)
-            for step in state.steps:
-                if not step.obstacle(layer):
-                    step.apply(call)
-            return call.run()
+            # `to_static` with graph breaks cannot follow a `View`, so it is paused.
+            translator = core.set_eval_frame(None)
+            try:
+                call = Call(layer, owner, *arguments, **keywords)
+                for step in state.steps:
+                    if not step.obstacle(layer):
+                        step.apply(call)
+                return call.run()
+            finally:
+                core.set_eval_frame(translator)
 
         # PaddleNLP drops the keywords that it does not find in a model's signature.
         vars(forward)["__signature__"] = inspect.signature(stock)

@@ -1,7 +1,8 @@
 """Joins a language model's head and criterion into `linear_cross_entropy`."""
 
 import dataclasses
-from functools import partial
+import math
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -123,15 +124,24 @@ def _loss(kind: str, head: _Head, ignored: int, logits: _Logits, labels: Tensor,
     x = logits.hidden_states
     x = x.flatten(0, -2) if labels.ndim == 1 else x
     loss, losses = mean_and_token_losses(x, *head, labels, ignored)
-    # Mamba averages over the ignored tokens too, and most leave out those whose loss is zero.
-    counts = {_MAMBA: int(labels.size), _FORMERS: len(losses)}
-    if not (count := counts.get(kind, np.count_nonzero(losses))):
+    if kind == _MAMBA and _mean_counts_ignored_labels():
+        count = int(labels.size)
+    else:  # Most criteria leave out the tokens whose loss is zero.
+        count = len(losses) if kind in (_MAMBA, _FORMERS) else int(np.count_nonzero(losses))
+    if not count:
         loss = loss + np.nan if kind.startswith(_NAN_WITHOUT_TOKENS) else loss
     elif count != len(losses):
         loss = loss * (len(losses) / count)
     if x.place.is_cpu_place() and (losses > _CPU_CAP).any():
         loss = loss - _clipped_by_paddle(x, head, labels, ignored, losses) / count
     return (loss, loss.detach() * count) if kind == _FORMERS else loss
+
+
+@cache
+def _mean_counts_ignored_labels() -> bool:
+    """Paddle 3.3's `CrossEntropyLoss` does, and 2.6's does not."""
+    logits, labels = paddle.zeros([2, 2], "float32"), paddle.to_tensor([0, -100])
+    return float(CrossEntropyLoss()(logits, labels)) < 0.75 * math.log(2)
 
 
 @paddle.no_grad()

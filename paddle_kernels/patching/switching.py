@@ -122,7 +122,7 @@ def _warn_of_untested_versions(layers: dict[str, Layer]) -> None:
     used = {owner_of(layer).__module__.partition(".")[0] for layer in layers.values()}
     for library in used & TESTED_VERSIONS.keys():
         version, tested = sys.modules[library].__version__, TESTED_VERSIONS[library]
-        if version not in tested:
+        if version.partition(".post")[0] not in tested:
             warnings.warn(
                 f"patch: {library} {version} has not been tested, only {' and '.join(tested)}. "
                 "Compare the model's results before and after patching",
