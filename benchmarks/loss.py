@@ -24,7 +24,7 @@ def _step(x: Tensor, weight: Tensor, labels: Tensor) -> list[Tensor]:
     leaves = [x.detach(), weight.detach()]
     for leaf in leaves:
         leaf.stop_gradient = False
-    loss = linear_cross_entropy(*leaves, labels, transpose_y=True)
+    loss = linear_cross_entropy(leaves[0], leaves[1], labels, transpose_y=True)
     loss.backward()
     return [loss, *(leaf.grad for leaf in leaves)]
 

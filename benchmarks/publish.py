@@ -39,7 +39,8 @@ def table(rows: Sequence[Row], through_paddle: Sequence[Row]) -> str:
         ],
         **{f"MB, {n}": [str(row.megabytes[n]) for row in rows] for n in rows[0].megabytes},
     }
-    return markdown({title: cells for title, cells in columns.items() if len(set(cells)) > 1})
+    is_shown = (lambda cells: len(set(cells)) > 1) if len(rows) > 1 else any
+    return markdown({title: cells for title, cells in columns.items() if is_shown(cells)})
 
 
 def _draw(gpu: str, rows: Sequence[Row], path: Path) -> None:

@@ -25,7 +25,8 @@ def _step(model: Any, ids: torch.Tensor, fuses_loss: bool) -> None:
 def _figures() -> dict[str, object]:
     apply_liger_kernel_to_llama()
     with torch.device("cuda"):
-        model = LlamaForCausalLM._from_config(LlamaConfig(**shapes.STEP_LLAMA), dtype="bfloat16")
+        config = LlamaConfig(**shapes.STEP_LLAMA)
+        model = LlamaForCausalLM._from_config(config, dtype=torch.bfloat16)
         ids = torch.randint(model.config.vocab_size, shapes.STEP_TOKENS)
     step = partial(_step, model.train(), ids)
     steps = {"pytorch": partial(step, True), "pytorch, with logits": partial(step, False)}

@@ -6,6 +6,7 @@ import paddle
 import pytest
 
 from tests.checkout import Checkout, environment_without_us
+from tests.model_checks import calls, ids  # noqa: F401
 from tests.support import GPU_KERNELS, HAS_GPU
 
 # Or Paddle's fp32 matmuls around our kernels would round their inputs to 10 bits.

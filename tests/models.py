@@ -3,7 +3,8 @@
 import paddle
 from paddlenlp import transformers
 
-VOCABULARY = 97
+from tests.model_checks import VOCABULARY
+
 COMMON = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 2}
 TRANSFORMER = COMMON | {"intermediate_size": 48, "num_attention_heads": 4}
 GROUPED = TRANSFORMER | {"num_key_value_heads": 2}

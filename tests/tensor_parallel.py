@@ -6,8 +6,9 @@ from paddle.distributed import fleet
 
 if __name__ == "__main__":
     import paddle_kernels as pk
+    from tests.model_checks import assert_same_passes
     from tests.models import logits_of
-    from tests.patched_models import ATTENDING, assert_same_passes, twins, without_head
+    from tests.patched_models import ATTENDING, twins, without_head
 
     paddle.set_device("cpu")
     strategy = fleet.DistributedStrategy()

@@ -267,3 +267,9 @@ def test_error_in_half_precision(device, rng, request, dtype, loss_scale, chunk)
 def test_bad_arguments(cpu, rng, options, error, message):
     with pytest.raises(error, match=f"linear_cross_entropy: {message}"):
         pk.linear_cross_entropy(**tensors(head(rng) | options))
+
+
+def test_the_cpu_gives_no_gradient_that_would_be_subnormal_in_a_product(cpu):
+    logits = paddle.to_tensor([[0.0, -60.0, -70.0]], stop_gradient=False)
+    (pk.cross_entropy(logits, paddle.to_tensor([0])) * 1e-6).backward()
+    np.testing.assert_allclose(logits.grad.numpy()[0, 1:], [1e-6 * np.exp(-60), 0], rtol=1e-4)

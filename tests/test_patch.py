@@ -11,12 +11,11 @@ import numpy as np
 import paddle
 import pytest
 from paddle import nn
-from paddle.static import InputSpec
 
 import paddle_kernels as pk
 from paddle_kernels.patching import switching
 from tests.models import generate, logits_of, train
-from tests.patched_models import EACH_FAMILY, calls, ids, layers_named, twins, without_head  # noqa: F401
+from tests.patched_models import EACH_FAMILY, twins, without_head
 from tests.support import Input, assert_close, assert_equal
 
 SWITCHES = ("norm", "residual_norm", "rope", "attention", "mlp")

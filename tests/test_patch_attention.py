@@ -7,31 +7,22 @@ import paddle
 import pytest
 
 import paddle_kernels as pk
+from tests.model_checks import MODEL_TOLERANCE, assert_same_passes, layers_named
 from tests.models import logits_of
-from tests.patched_models import (  # noqa: F401
-    EACH_ATTENDING,
-    MODEL_TOLERANCE,
-    ROTATING,
-    assert_same_model,
-    assert_same_passes,
-    calls,
-    ids,
-    layers_named,
-    twins,
-)
+from tests.patched_models import EACH_ATTENDING, ROTATING, assert_same_model, twins
 from tests.support import assert_close, peak_bytes
 
 PLACES = np.arange(17)
 CAUSAL = PLACES[:, None] >= PLACES
 DOCUMENT_ENDS = np.array([[5] * 5 + [17] * 12, [9] * 9 + [14] * 5 + [17] * 3])
 PACKED = CAUSAL & (PLACES[:, None] < DOCUMENT_ENDS[:, None])
-LEFT = PLACES >= np.array([[0], [5]])
+LEFT = np.array([[0], [5]]) <= PLACES
 MASKS = {
     "ones": np.ones((2, 17), bool),
     "left": LEFT,
     "right": LEFT[:, ::-1],
     "holes": np.stack([PLACES % 3 > 0, PLACES % 5 < 3]),
-    "empty row": PLACES >= np.array([[2], [17]]),
+    "empty row": np.array([[2], [17]]) <= PLACES,
     "packed": PACKED[:, None],
     "packed and padded": (PACKED & LEFT[:, None, ::-1] & LEFT[:, ::-1, None])[:, None],
 }

@@ -5,8 +5,9 @@ import paddle
 import pytest
 
 import paddle_kernels as pk
+from tests.model_checks import assert_same_passes
 from tests.models import VOCABULARY, logits_of
-from tests.patched_models import EACH_FAMILY, NEEDS_PADDLE_3, assert_same_passes, ids, twins  # noqa: F401
+from tests.patched_models import EACH_FAMILY, NEEDS_PADDLE_3, twins
 from tests.support import assert_close, peak_bytes
 
 

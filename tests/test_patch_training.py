@@ -7,17 +7,13 @@ from paddle.static import InputSpec
 
 import paddle_kernels as pk
 from tests import tensor_parallel
+from tests.model_checks import MODEL_TOLERANCE, assert_same_passes, take_gradients
 from tests.models import VOCABULARY, logits_of
-from tests.patched_models import (  # noqa: F401
+from tests.patched_models import (
     EACH_FAMILY,
     FAMILIES,
-    MODEL_TOLERANCE,
     NEEDS_PADDLE_3,
     assert_same_model,
-    assert_same_passes,
-    calls,
-    ids,
-    take_gradients,
     twins,
     without_head,
 )

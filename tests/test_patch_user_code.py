@@ -15,17 +15,14 @@ from paddle import nn
 from paddlenlp.peft import LoRAConfig, LoRAModel
 
 import paddle_kernels as pk
+from tests.model_checks import MODEL_TOLERANCE, layers_named
 from tests.models import generate, logits_of
-from tests.patched_models import (  # noqa: F401
+from tests.patched_models import (
     EACH_ATTENDING,
     EACH_FAMILY,
-    MODEL_TOLERANCE,
     ROTATING,
     assert_same_model,
     build,
-    calls,
-    ids,
-    layers_named,
     twins,
     without_head,
 )

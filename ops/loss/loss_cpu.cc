@@ -8,6 +8,8 @@ namespace {
 using namespace pk::cpu;
 
 constexpr int64_t kRun = 1024;
+// A probability below e^-64 underflows, as its products with the head would be subnormal, and slow.
+constexpr float kUnderflow = 0x1p-92f;
 
 template <typename Body>
 void for_each_token(const Params& p, const Body& body) {
@@ -46,13 +48,17 @@ void token_forward(const Params& p, const Token& token) {
 template <bool kCaps>
 void token_backward(const Params& p, const Token& token) {
   const Gradient gradient(p, token);
+  const float least = kUnderflow * fabsf(gradient.per_weight());
   float x[kRun] = {};
   for (int64_t first = 0; first < p.width; first += kRun) {
     const int count = lesser(kRun, p.width - first);
     if (!token.is_ignored) {
       const int label = token.column < first ? -1 : lesser(token.column - first, kRun);
       load_logits(p, token, first, count, x);
-      for (int i = 0; i < count; ++i) x[i] = gradient.of<kCaps>(x[i], i == label);
+      for (int i = 0; i < count; ++i) {
+        const float own = gradient.of<kCaps>(x[i], i == label);
+        x[i] = fabsf(own) < least ? 0 : own;
+      }
     }
     store(line(p.dlogits, 2, count, token.batch, token.index, first), x);
   }

@@ -95,6 +95,8 @@ class Gradient {
     return (weight * per_weight_ + (is_label ? of_label_ : of_others_)) * (1 - tangent * tangent);
   }
 
+  PK_INLINE float per_weight() const { return per_weight_; }
+
  private:
   float lse_, softcap_, per_weight_, of_others_, of_label_;
 };

@@ -42,7 +42,7 @@ def apply(call: Call) -> None:
     given = call.get("attention_mask")
     if (mask := _served_mask(call, given)) is None:
         if isinstance(given, Mask):
-            call.set("attention_mask", given.dense())
+            call.set("attention_mask", given.dense)
         return
     layer, settings = call.layer, vars(call.layer)
     attend = partial(
@@ -105,9 +105,8 @@ def _is_ampere_or_later(device: int) -> bool:
 
 
 def _scale(call: Call) -> float | None:
-    if (
-        call.kind == _GPT
-    ):  # It divides by the root of its coefficient, then multiplies by the whole.
+    if call.kind == _GPT:
+        # It divides by the root of its coefficient, then multiplies by the whole.
         return (call.layer.config.scale_qk_coeff / call.layer.head_dim) ** 0.5
     return vars(call.layer).get("softmax_scale") or vars(call.layer).get("scaling")
 

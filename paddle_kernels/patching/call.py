@@ -21,6 +21,7 @@ class View:
         return getattr(self._original, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        vars(self).pop(name, None)
         setattr(self._original, name, value)
 
 
@@ -74,6 +75,8 @@ class Call:
         return copy
 
     def run(self) -> Any:
-        layer = View(self.layer, **self.attributes) if self.attributes else self.layer
+        layer = self.layer
+        if self.attributes:  # Sublayers too, since Paddle is slow to look them up.
+            layer = View(layer, **{**layer._sub_layers, **self.attributes})
         result = self.function()(layer, *self.arguments, **self.keywords)
         return self.finish(result) if self.finish else result

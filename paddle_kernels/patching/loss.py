@@ -93,7 +93,10 @@ def _ignored_label(model: Layer) -> int | None:
         return None
     if function.weight is not None or function.soft_label or function.label_smoothing:
         return None
-    if kind == _FORMERS and (criterion.loss_type, criterion.ignored_index) != ("sft", -100):
+    if kind == _FORMERS and (
+        (criterion.loss_type, criterion.ignored_index) != ("sft", -100)
+        or not is_stock(criterion.loss_foward_fn)  # Its spelling.
+    ):
         return None
     return function.ignore_index if function.reduction == "none" and function.use_softmax else None
 

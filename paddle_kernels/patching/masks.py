@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -59,8 +59,12 @@ class Mask:
     def __init__(
         self, dense: Callable[[], Tensor | None], blind: BlindRows | None = None, **options: Any
     ) -> None:
-        self.dense = cache(dense)  # For a layer that has to run its own code.
-        self.blind, self.options = blind, options
+        self._build, self.blind, self.options = dense, blind, options
+
+    @cached_property
+    def dense(self) -> Tensor | None:
+        """For a layer that has to run its own code."""
+        return self._build()
 
     @classmethod
     def of_padding(

@@ -25,8 +25,8 @@ def obstacle(layer: Layer) -> str | None:
 
 
 def apply(call: Call) -> None:
-    if is_servable(call.input):
-        call.replacement = partial(_forward, call.input, _activation(call.layer))
+    if is_servable(call.input) and (activation := _activation(call.layer)) is not None:
+        call.replacement = partial(_forward, call.input, activation)
 
 
 def _activation(layer: Layer) -> int | None:

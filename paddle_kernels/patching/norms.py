@@ -15,7 +15,8 @@ from .stock import kind_of, owner_of, replaced_among
 
 
 def obstacle(layer: Layer) -> str | None:
-    return replaced_among(layer, "_norm")  # Gemma's formula is in this method.
+    # Gemma's formula is in this method.
+    return replaced_among(layer, "_norm") if kind_of(layer) == "gemma.GemmaRMSNorm" else None
 
 
 def apply(call: Call) -> None:
@@ -33,8 +34,11 @@ def normalize(layer: Layer, x: Tensor, **options: Any) -> Any:
     if not centered:
         epsilon = layer.variance_epsilon
         return paddle_kernels.rms_norm(x, layer.weight, epsilon, weight_offset=offset, **options)
+    # Paddle's LayerNorm gives its input's dtype, and AMP leaves its weights in fp32.
+    dtype, shape = x.dtype, layer._normalized_shape
+    weight, bias = as_dtype(layer.weight, dtype), as_dtype(layer.bias, dtype)
+    if len(shape) == 1 and weight is not None:  # The kernel then checks the shape, in less time.
+        return paddle_kernels.layer_norm(x, weight, bias, layer._epsilon, **options)
     from ..layers import layer_norm_over
 
-    # Paddle's LayerNorm gives its input's dtype, and AMP leaves its weights in fp32.
-    weight, bias = as_dtype(layer.weight, x.dtype), as_dtype(layer.bias, x.dtype)
-    return layer_norm_over(layer._normalized_shape, x, weight, bias, layer._epsilon, **options)
+    return layer_norm_over(shape, x, weight, bias, layer._epsilon, **options)

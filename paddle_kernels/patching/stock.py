@@ -22,7 +22,12 @@ def is_stock(function: Any) -> bool:
 
 def owner_of(layer: Layer) -> Any:
     """The class whose `forward` does the layer's work. A pipeline's only unpacks the arguments."""
-    for base in type(layer).__mro__:
+    return _owner_of_class(type(layer))
+
+
+@cache
+def _owner_of_class(layer_class: type) -> type:
+    for base in layer_class.__mro__:
         if "forward" in vars(base) and not (
             base.__module__.endswith(".modeling_pp") and base.__base__ is not Layer
         ):
@@ -42,7 +47,7 @@ def kind_of_class(layer_class: type) -> str:
 
 
 def kind_of(layer: Layer) -> str:
-    return kind_of_class(owner_of(layer))
+    return kind_of_class(_owner_of_class(type(layer)))
 
 
 def has_own_forward(layer: Layer) -> bool:

@@ -1,0 +1,78 @@
+"""Models on the CPU, with and without `patch`: python -m benchmarks.on_cpu"""
+
+from collections.abc import Callable
+from functools import partial
+from statistics import median
+from time import perf_counter
+from typing import Any
+
+import paddle
+from paddlenlp import transformers
+
+from paddle_kernels import patch, unpatch
+
+from .publish import markdown
+
+_ROUNDS, _TRAINED_TOKENS, _PROMPT_TOKENS, _NEW_TOKENS = 15, 128, 16, 16
+_COMMON = {"vocab_size": 8192, "hidden_size": 768, "num_hidden_layers": 4}
+_COMMON |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+_PLAIN = _COMMON | {"intermediate_size": 2048, "num_attention_heads": 12}
+_GROUPED = _PLAIN | {"num_key_value_heads": 4}
+_DEEPSEEK: dict[str, Any] = {
+    "num_key_value_heads": 12,
+    "q_lora_rank": 384,
+    "n_routed_experts": None,
+}
+_DEEPSEEK |= {"rope_scaling": {"type": "yarn", "factor": 4, "mscale_all_dim": 1.0}}
+# The expert blocks fail on Paddle 3.3, so these have none.
+_MODELS = {
+    "Llama": _GROUPED,
+    "Qwen2": _GROUPED,
+    "Qwen2Moe": _GROUPED | {"num_experts": 0},
+    "Gemma": _GROUPED | {"head_dim": 64},
+    "Mistral": _GROUPED,
+    "DeepseekV2": _PLAIN | _DEEPSEEK,
+    "GPT": _PLAIN | {"intermediate_size": 3072},
+    "Mamba": _COMMON,
+    "Jamba": _GROUPED | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1},
+}
+
+
+def _train(model: Any) -> None:
+    model.train()
+    ids = paddle.arange(3, 3 + _TRAINED_TOKENS)[None]
+    model(input_ids=ids, labels=ids + 1, return_dict=False)[0].backward()
+    model.clear_gradients()
+
+
+def _decode(model: Any) -> None:
+    model.eval()
+    ids = paddle.arange(3, 3 + _PROMPT_TOKENS)[None]
+    lengths = {"min_new_tokens": _NEW_TOKENS, "max_new_tokens": _NEW_TOKENS}
+    model.generate(ids, attention_mask=paddle.ones_like(ids), use_cache=True, **lengths)
+
+
+def _speedup(model: Any, work: Callable[[Any], None]) -> float:
+    def seconds(switch: Callable[[Any], object]) -> float:
+        switch(model)
+        start = perf_counter()
+        work(model)
+        return perf_counter() - start
+
+    return median(seconds(unpatch) / seconds(partial(patch, loss=True)) for _ in range(_ROUNDS))
+
+
+def main() -> None:
+    paddle.set_device("cpu")
+    columns: dict[str, list[str]] = {"Model": [*_MODELS], "Training": [], "Decoding": []}
+    for name, settings in _MODELS.items():
+        config = getattr(transformers, f"{name}Config")(**settings)
+        model = getattr(transformers, f"{name}ForCausalLM")(config)
+        for title, work in (("Training", _train), ("Decoding", _decode)):
+            columns[title].append(f"{_speedup(model, work):.2f}")
+            print(f"{name}, {title.lower()}: {columns[title][-1]}x as fast", flush=True)
+    print(markdown(columns))
+
+
+if __name__ == "__main__":
+    main()
