@@ -1,6 +1,6 @@
 """Models on the CPU, with and without `patch`: python -m benchmarks.on_cpu"""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from statistics import median
 from time import perf_counter
@@ -18,20 +18,16 @@ _COMMON = {"vocab_size": 8192, "hidden_size": 768, "num_hidden_layers": 4}
 _COMMON |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 _PLAIN = _COMMON | {"intermediate_size": 2048, "num_attention_heads": 12}
 _GROUPED = _PLAIN | {"num_key_value_heads": 4}
-_DEEPSEEK: dict[str, Any] = {
-    "num_key_value_heads": 12,
-    "q_lora_rank": 384,
-    "n_routed_experts": None,
-}
-_DEEPSEEK |= {"rope_scaling": {"type": "yarn", "factor": 4, "mscale_all_dim": 1.0}}
+_YARN = {"type": "yarn", "factor": 4, "mscale_all_dim": 1.0}
+_DEEPSEEK = {"num_key_value_heads": 12, "q_lora_rank": 384, "rope_scaling": _YARN}
 # The expert blocks fail on Paddle 3.3, so these have none.
-_MODELS = {
+_MODELS: dict[str, Mapping[str, object]] = {
     "Llama": _GROUPED,
     "Qwen2": _GROUPED,
     "Qwen2Moe": _GROUPED | {"num_experts": 0},
     "Gemma": _GROUPED | {"head_dim": 64},
     "Mistral": _GROUPED,
-    "DeepseekV2": _PLAIN | _DEEPSEEK,
+    "DeepseekV2": {**_PLAIN, **_DEEPSEEK, "n_routed_experts": None},
     "GPT": _PLAIN | {"intermediate_size": 3072},
     "Mamba": _COMMON,
     "Jamba": _GROUPED | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1},
@@ -59,7 +55,10 @@ def _speedup(model: Any, work: Callable[[Any], None]) -> float:
         work(model)
         return perf_counter() - start
 
-    return median(seconds(unpatch) / seconds(partial(patch, loss=True)) for _ in range(_ROUNDS))
+    switches = [unpatch, partial(patch, loss=True)]
+    # In both orders, which cancels a drift in the machine's speed.
+    rounds = ([*map(seconds, switches + switches[::-1])] for _ in range(_ROUNDS))
+    return median((first + last) / sum(patched) for first, *patched, last in rounds)
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """The loss's public functions, which check their arguments and settle the dtypes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -72,10 +73,17 @@ def linear_cross_entropy(
 
 
 def mean_and_token_losses(
-    x: Tensor, weight: Tensor, bias: Tensor | None, transpose_y: bool, labels: Tensor, ignored: int
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    transpose_y: bool,
+    labels: Tensor,
+    ignored: int,
+    observe: Callable[[Tensor, Tensor], None] | None,
 ) -> tuple[Tensor, NDArray[Any]]:
     """`linear_cross_entropy` in eager mode, and the values of the tokens that are not ignored."""
-    options = Options(Criterion(ignored, "mean", 0.0, 0.0, 0.0), transpose_y, _CHUNK_BYTES, True)
+    criterion = Criterion(ignored, "mean", 0.0, 0.0, 0.0)
+    options = Options(criterion, transpose_y, _CHUNK_BYTES, True, observe)
     loss, losses = _linear_outputs(x, weight, bias, labels, options, None)
     return loss, np.zeros(0) if losses is None else losses.numpy()
 
@@ -83,7 +91,7 @@ def mean_and_token_losses(
 def _linear_outputs(
     x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, options: Options, group: Any
 ) -> list[Tensor]:
-    op, (criterion, transpose_y, chunk_bytes, _) = "linear_cross_entropy", options
+    op, (criterion, transpose_y, chunk_bytes, *_) = "linear_cross_entropy", options
     require_dense(op, {"x": x, "weight": weight, "labels": labels, "bias": bias})
     _check_head(op, x, weight, labels, bias, transpose_y)
     if chunk_bytes < 1:

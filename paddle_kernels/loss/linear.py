@@ -1,7 +1,7 @@
 """The head and the loss, a chunk of tokens at a time. ops/loss/README.md gives the reasons."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ class Options(NamedTuple):
     transpose_y: bool
     chunk_bytes: int
     returns_losses: bool = False  # Of the tokens that are kept, to be read and not differentiated.
+    observe: Callable[[Tensor, Tensor], None] | None = None  # Sees each chunk's logits and labels.
 
 
 def _pieces(count: int, most: int) -> Iterator[slice]:
@@ -81,6 +82,9 @@ class _Head:
         for own in chunks:
             x, labels = self.rows_of(self.x, own), self.rows_of(self.labels, own)
             logits = paddle.matmul(x, self.weight, False, self.options.transpose_y)
+            if observe := self.options.observe:
+                bias = as_dtype(self.bias, x.dtype)
+                observe(logits if bias is None else logits + bias, labels)
             if dlosses is None:
                 losses.append(self.criterion.losses(logits, self.bias, labels)[0])
             else:

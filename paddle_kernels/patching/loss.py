@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
-from numpy.typing import NDArray
 from paddle import Tensor
 from paddle.nn import CrossEntropyLoss, Layer
 
@@ -126,7 +125,9 @@ def _loss(kind: str, head: _Head, ignored: int, logits: _Logits, labels: Tensor,
 
     x = logits.hidden_states
     x = x.flatten(0, -2) if labels.ndim == 1 else x
-    loss, losses = mean_and_token_losses(x, *head, labels, ignored)
+    cuts: list[float] = []
+    observe = partial(_note_cut, cuts) if x.place.is_cpu_place() else None
+    loss, losses = mean_and_token_losses(x, *head, labels, ignored, observe)
     if kind == _MAMBA and _mean_counts_ignored_labels():
         count = int(labels.size)
     else:  # Most criteria leave out the tokens whose loss is zero.
@@ -135,8 +136,8 @@ def _loss(kind: str, head: _Head, ignored: int, logits: _Logits, labels: Tensor,
         loss = loss + np.nan if kind.startswith(_NAN_WITHOUT_TOKENS) else loss
     elif count != len(losses):
         loss = loss * (len(losses) / count)
-    if x.place.is_cpu_place() and (losses > _CPU_CAP).any():
-        loss = loss - _clipped_by_paddle(x, head, labels, ignored, losses) / count
+    if (cut := sum(cuts)) > 0:
+        loss = loss - cut / count
     return (loss, loss.detach() * count) if kind == _FORMERS else loss
 
 
@@ -147,18 +148,10 @@ def _mean_counts_ignored_labels() -> bool:
     return float(CrossEntropyLoss()(logits, labels)) < 0.75 * math.log(2)
 
 
-@paddle.no_grad()
-def _clipped_by_paddle(
-    x: Tensor, head: _Head, labels: Tensor, ignored: int, losses: NDArray[Any]
-) -> float:
-    """How much less Paddle's CPU kernel gives the tokens that have the largest losses."""
-    is_large = losses > _CPU_CAP
-    rows = paddle.to_tensor(np.flatnonzero(labels.numpy() != ignored)[is_large], place=x.place)
-    own, weight = x.flatten(0, -2)[rows].astype("float32"), head.weight.astype("float32")
-    logits = paddle.matmul(own, weight, False, head.transpose_y)
-    logits = logits if head.bias is None else logits + head.bias.astype("float32")
-    clipped = paddle.nn.functional.cross_entropy(logits, labels.flatten()[rows], reduction="sum")
-    return float(losses[is_large].sum(dtype=float)) - float(clipped)
+def _note_cut(cuts: list[float], logits: Tensor, labels: Tensor) -> None:
+    """Notes how much less loss Paddle's CPU kernel gives these tokens."""
+    margins = logits.max(1) - logits.index_sample(labels.unsqueeze(1)).squeeze(1)
+    cuts.append(np.maximum(margins.numpy() - _CPU_CAP, 0).sum(dtype=float))
 
 
 def _without_logits(outputs: Any) -> Any:

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
 import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
@@ -52,8 +51,10 @@ def _all_take_masks(stack: Layer) -> bool:
 
 def _padding(mask: Tensor) -> NDArray[Any] | None:
     """Which keys are kept. The families differ on any other mask than a matrix of 0 and 1."""
-    values = mask.numpy() if mask.ndim == 2 else None
-    return values == 1 if values is not None and np.isin(values, (0, 1)).all() else None
+    if mask.ndim != 2:
+        return None
+    keeps = (values := mask.numpy()) == 1
+    return keeps if (keeps == values).all() else None
 
 
 def _build(
