@@ -32,6 +32,7 @@ FAMILIES = {
     "gated": "gated.rows",
     "loss": "loss.rows",
     "step": "step.rows",
+    "weight-only": "weight_only.rows",
 }
 
 

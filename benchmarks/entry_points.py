@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from paddle_kernels.builder.library import standalone_header
+
 from .library import build_library
 from .structs import read_structs
 
@@ -28,6 +30,9 @@ class Kernels:
         major, minor = torch.cuda.get_device_capability()
         self._library = ctypes.CDLL(str((library or build_library([10 * major + minor])).resolve()))
         self._types = read_structs()
+        self._struct_names = dict(
+            re.findall(r"pk_(\w+)_cuda\(\s*const (\w+)\*", standalone_header())
+        )
 
     def checkpoint_floats(self, **fields: object) -> int:
         function = self._library.pk_scan_checkpoint_floats_cuda
@@ -40,7 +45,7 @@ class Kernels:
         That allocates the `renewed` outputs anew. They then lie where the peers' do, which can
         change a time by 2%.
         """
-        params = self._struct(f"pk_{re.sub('_(for|back)ward', '', entry)}_params", fields)
+        params = self._struct(self._struct_names[entry], fields)
         launch = self._types["pk_launch"](torch.cuda.current_stream().cuda_stream)
         function = getattr(self._library, f"pk_{entry}_cuda")
 

@@ -55,7 +55,7 @@ def _speedup(model: Any, work: Callable[[Any], None]) -> float:
         work(model)
         return perf_counter() - start
 
-    switches = [unpatch, partial(patch, loss=True)]
+    switches: list[Callable[[Any], object]] = [unpatch, partial(patch, loss=True)]
     # In both orders, which cancels a drift in the machine's speed.
     rounds = ([*map(seconds, switches + switches[::-1])] for _ in range(_ROUNDS))
     return median((first + last) / sum(patched) for first, *patched, last in rounds)

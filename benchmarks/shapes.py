@@ -55,6 +55,10 @@ CROSS_ENTROPY = (8192, 128256)
 # tokens x hidden x vocabulary
 LOSS = ((8192, 4096, 128256), (16384, 1536, 151936), (8192, 2304, 256000))
 
+# inputs x outputs
+WEIGHT_ONLY = ((4096, 4096), (4096, 28672), (14336, 4096))
+WEIGHT_ONLY_TOKENS = (1, 16, 64, 256, 4096)
+
 STEP_TOKENS = (1, 8192)
 STEP_LLAMA = {
     "hidden_size": 3072,

@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from .reference.rope import rotary_embedding_ref as rotary_embedding_ref
     from .reference.softmax import scaled_causal_softmax_ref as scaled_causal_softmax_ref
     from .reference.softmax import scaled_masked_softmax_ref as scaled_masked_softmax_ref
+    from .reference.weight_only import weight_only_linear_ref as weight_only_linear_ref
     from .ring_attention import enable_ring_attention as enable_ring_attention
     from .rope import rotary_embedding as rotary_embedding
     from .rope import rotary_embedding_cached as rotary_embedding_cached
@@ -47,6 +48,12 @@ if TYPE_CHECKING:
     from .scan import selective_state_update as selective_state_update
     from .softmax import scaled_causal_softmax as scaled_causal_softmax
     from .softmax import scaled_masked_softmax as scaled_masked_softmax
+    from .weight_only import QuantizedLinear as QuantizedLinear
+    from .weight_only import QuantizedWeight as QuantizedWeight
+    from .weight_only import load_quantized as load_quantized
+    from .weight_only import quantize as quantize
+    from .weight_only import quantize_weight as quantize_weight
+    from .weight_only import weight_only_linear as weight_only_linear
 
 __version__ = "0.1.0"
 
@@ -72,6 +79,12 @@ _MODULES = {
     "linear_cross_entropy": "loss",
     "swiglu": "gated",
     "geglu": "gated",
+    "QuantizedLinear": "weight_only",
+    "QuantizedWeight": "weight_only",
+    "load_quantized": "weight_only",
+    "quantize": "weight_only",
+    "quantize_weight": "weight_only",
+    "weight_only_linear": "weight_only",
     "enable_ring_attention": "ring_attention",
     "patch": "patching",
     "unpatch": "patching",
@@ -96,6 +109,7 @@ _MODULES = {
     "linear_cross_entropy_ref": "reference.loss",
     "swiglu_ref": "reference.gated",
     "geglu_ref": "reference.gated",
+    "weight_only_linear_ref": "reference.weight_only",
 }
 __all__ = list(_MODULES)
 

@@ -5,6 +5,7 @@
 
 #include "common/binding/overlap.h"
 #include "common/binding/tensors.h"
+#include "pybind11/pybind11.h"
 
 #ifdef PADDLE_WITH_CUDA
 #define PK_KERNEL(name) name##_cpu, name##_cuda
@@ -172,11 +173,16 @@ class Call {
     // Autograd then refuses a backward that needs the old values.
     if (written_) written_->tensor.bump_inplace_version();
     pk_launch launch{stream_, nullptr, 0};
-    int status = kernel(&params, &launch);
+    const auto launched = [&] {
+      std::optional<pybind11::gil_scoped_release> released;
+      if (!on_gpu() && PyGILState_Check()) released.emplace();
+      return kernel(&params, &launch);
+    };
+    int status = launched();
     if (status == PK_NEEDS_WORKSPACE) {
       Tensor workspace = empty({launch.workspace_bytes}, DataType::UINT8);
       launch.workspace = workspace.data();
-      status = kernel(&params, &launch);
+      status = launched();
     }
     raise_on_failure(status);
   }

@@ -3,10 +3,9 @@
 #include <sched.h>
 
 #include <algorithm>
-#include <atomic>
 #include <cstdlib>
-#include <future>
-#include <vector>
+
+#include "common/cpu/thread_pool.h"
 
 namespace pk::cpu {
 namespace {
@@ -52,7 +51,7 @@ void walk(const Window& window, int64_t pitch, const Visit& visit) {
 }  // namespace
 
 int worker_count(int64_t tasks, int64_t operations) {
-  constexpr int64_t kOperationsPerThread = 1 << 19;  // Several times the cost of starting one.
+  constexpr int64_t kOperationsPerThread = 1 << 19;  // Several times the cost of waking one.
   const int64_t useful = std::min(tasks, operations / kOperationsPerThread);
   return useful <= 1 ? 1 : std::clamp<int64_t>(thread_limit(), 1, useful);
 }
@@ -62,10 +61,17 @@ void run_tasks(int64_t tasks, int workers, const std::function<void(int64_t, int
   const auto work = [&](int worker) {
     for (int64_t index; (index = next++) < tasks;) task(index, worker);
   };
-  std::vector<std::future<void>> helpers;
-  for (int worker = 1; worker < workers; ++worker) helpers.push_back(std::async(work, worker));
-  work(0);
-  for (auto& helper : helpers) helper.get();
+  workers > 1 ? ThreadPool::of_process().run(workers, work) : work(0);
+}
+
+int vector_floats() {
+#ifdef __x86_64__
+  const char* setting = std::getenv("PADDLE_KERNELS_VECTOR_FLOATS");
+  const int most = setting ? std::atoi(setting) : 16;
+  if (most >= 16 && __builtin_cpu_supports("avx512f")) return 16;
+  if (most >= 8 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return 8;
+#endif
+  return 4;
 }
 
 void load(const Window& window, float* tile, int64_t pitch) {

@@ -7,25 +7,43 @@
 
 namespace pk::cpu {
 
-// How many threads are worth starting for `tasks` tasks of about `operations` arithmetic in all.
+// How many threads are worth using for `tasks` tasks of about `operations` arithmetic in all.
 int worker_count(int64_t tasks, int64_t operations);
 
 void run_tasks(int64_t tasks, int workers, const std::function<void(int64_t, int)>& task);
+
+// In this processor's widest vector. Tests lower it with PADDLE_KERNELS_VECTOR_FLOATS.
+int vector_floats();
 
 #ifdef __x86_64__
 template <typename Body>
 __attribute__((target("avx2,fma"), flatten, noinline)) void run_with_avx2(const Body& body) {
   body();
 }
+
+template <typename Body>
+__attribute__((target("avx512f,fma"), flatten, noinline)) void run_with_avx512(const Body& body) {
+  body();
+}
 #endif
 
-// Runs `body`, compiled for the widest vectors that this processor has.
+// Runs `body`, compiled for AVX2 if this processor has it.
 template <typename Body>
 void vectorized(const Body& body) {
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return run_with_avx2(body);
 #endif
   body();
+}
+
+// Runs body(lanes as a constant), compiled for vectors of `vector_floats()` lanes.
+template <typename Body>
+void with_vectors(int lanes, const Body& body) {
+#ifdef __x86_64__
+  if (lanes == 16) return run_with_avx512([&] { body(std::integral_constant<int, 16>()); });
+  if (lanes == 8) return run_with_avx2([&] { body(std::integral_constant<int, 8>()); });
+#endif
+  body(std::integral_constant<int, 4>());
 }
 
 // Calls task(index, worker) for each index. Results must not depend on which worker ran what.

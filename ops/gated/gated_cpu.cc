@@ -1,6 +1,6 @@
 // y = activation(gate) * up on the CPU. A task is some runs of up to 512 columns of a row.
 #include "common/cpu/cpu.h"
-#include "ops/gated/activations.h"
+#include "ops/gated/problem.h"
 
 namespace pk::gated {
 namespace {

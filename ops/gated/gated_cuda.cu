@@ -3,7 +3,7 @@
 // A thread block owns part of one row, or several short ones.
 #include "common/cuda/launch.cuh"
 #include "common/cuda/pack.cuh"
-#include "ops/gated/activations.h"
+#include "ops/gated/problem.h"
 
 namespace pk::gated {
 namespace {

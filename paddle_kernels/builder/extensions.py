@@ -13,7 +13,7 @@ LEAST_ARCHITECTURE = 70
 FLOATS = ("float32", "float16", "bfloat16")
 PYTHON_PACKAGES = ("paddle_kernels", "mamba_ssm_paddle")
 # Every CUDA source in these folders needs sm_80. One that needs sm_80 may include CUTLASS.
-TENSOR_CORE_FOLDERS = ("ops/attention",)
+TENSOR_CORE_FOLDERS = ("ops/attention", "ops/gemm")
 
 
 def least_architecture(source: Path) -> int:
@@ -92,6 +92,7 @@ EXTENSIONS = {
         Extension("fast_ln", "fast_ln", kernels="fused_ln"),
         Extension("paddle_bwd_ops", "paddle_bwd_ops", "ops/attention", ("float16", "bfloat16")),
         Extension("flash_attention", "ops/attention", gpu_dtypes=("float16", "bfloat16")),
+        Extension("weight_only", "ops/gemm", gpu_dtypes=("float16", "bfloat16")),
         Extension("fused_softmax", "ops/softmax"),
         Extension("fused_rope", "ops/rope"),
         Extension("loss", "ops/loss"),

@@ -22,7 +22,7 @@ def is_stock(function: Any) -> bool:
 
 def owner_of(layer: Layer) -> Any:
     """The class whose `forward` does the layer's work. A pipeline's only unpacks the arguments."""
-    return _owner_of_class(type(layer))
+    return _owner_of_class(layer.__class__)
 
 
 @cache
@@ -47,7 +47,7 @@ def kind_of_class(layer_class: type) -> str:
 
 
 def kind_of(layer: Layer) -> str:
-    return kind_of_class(_owner_of_class(type(layer)))
+    return kind_of_class(_owner_of_class(layer.__class__))
 
 
 def has_own_forward(layer: Layer) -> bool:

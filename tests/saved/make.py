@@ -79,6 +79,28 @@ def losses(logits):
     ]
 
 
+def quantized_weight(bits, group_size):
+    """From arrays alone, so that a graph can hold it."""
+    rng, groups = np.random.default_rng(bits), (2 if group_size else 1, 19)
+    words = rng.integers(-(2**31), 2**31, (2, bits // 4, 128), dtype="int32")
+    arrays = [words, rng.random(groups, "float32") / 2**bits / 4]
+    if group_size:
+        arrays += [
+            rng.integers(16, size=groups, dtype="int32"),
+            rng.permutation(40).astype("int32"),
+        ]
+    tensors = [paddle.assign(array) for array in arrays]
+    tensors[2:3] = [zeros.astype("uint8") for zeros in tensors[2:3]]
+    return pk.QuantizedWeight((40, 19), bits, group_size, *tensors)
+
+
+def quantized_products(x, bias):
+    return (
+        pk.weight_only_linear(x, quantized_weight(4, 32), bias, "gelu"),
+        pk.weight_only_linear(x, quantized_weight(8, None)),
+    )
+
+
 def under_the_former_name(*arguments):
     with mock.patch.object(bwd._native.flash_attn_bwd, "name", "flash_attn_bwd"):
         return bwd.flash_attn_bwd(*arguments)
@@ -110,6 +132,7 @@ DIFFERENTIABLE = {
     ),
     "paddle_kernels_gated_halves": (lambda x: (pk.swiglu(x), pk.geglu(x)), [ROWS]),
     "paddle_kernels_cross_entropy": (losses, [(2, 6, 4)]),
+    "paddle_kernels_weight_only_linear": (quantized_products, [(2, 3, 40), (19,)]),
     "paddle_kernels_rope": (lambda t: rotations(t), [HEADS]),
     "paddle_kernels_rope_qk": (
         lambda *pair: [y for both in rotations(pair) for y in both],
@@ -132,6 +155,8 @@ LAYERS = {
     "RMSNorm": lambda: pk.RMSNorm(8, weight_offset=1.0),
     "LayerNorm": lambda: pk.LayerNorm([3, 8]),
     "LayerNorm-without-bias": lambda: pk.LayerNorm(8, bias_attr=False),
+    "QuantizedLinear-4": lambda: pk.QuantizedLinear(quantized_weight(4, 32), paddle.zeros([19])),
+    "QuantizedLinear-8": lambda: pk.QuantizedLinear(quantized_weight(8, None)),
 }
 
 
@@ -174,7 +199,7 @@ def save_graph(path, function, shapes, differentiates, rng):
 def save_layer(path, layer, rng):
     for parameter in layer.parameters():
         parameter.set_value(rng.standard_normal(parameter.shape, "float32"))
-    x = rng.standard_normal(ROWS, "float32")
+    x = rng.standard_normal((3, 40) if isinstance(layer, pk.QuantizedLinear) else ROWS, "float32")
     np.savez(path, x=x, y=layer(paddle.to_tensor(x)).numpy())
     paddle.save(layer.state_dict(), f"{path}.pdparams")
 
