@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import subprocess
 import sys
 import warnings
 from collections import Counter
@@ -15,7 +16,7 @@ from paddle import nn
 import paddle_kernels as pk
 from paddle_kernels.patching import switching
 from tests.models import generate, logits_of, train
-from tests.patched_models import EACH_FAMILY, twins, without_head
+from tests.patched_models import EACH_FAMILY, build, twins, use_slow_mixers, without_head
 from tests.support import Input, assert_close, assert_equal
 
 SWITCHES = ("norm", "residual_norm", "rope", "attention", "mlp")
@@ -136,6 +137,17 @@ def test_float64_is_left_to_paddle(cpu, rng):
     assert_equal(layer(x.tensor()), expected)
 
 
+@EACH_FAMILY
+def test_a_model_in_float64_runs_its_own_code(cpu, ids, request, family):
+    request.addfinalizer(lambda: paddle.set_default_dtype("float32"))
+    paddle.set_default_dtype("float64")
+    ours, plain = build(family), build(family)
+    plain.set_state_dict(ours.state_dict())
+    use_slow_mixers(plain)
+    pk.patch(ours, loss=True)
+    assert_equal(logits_of(ours, ids()), logits_of(plain, ids()))
+
+
 def test_not_a_layer():
     with pytest.raises(TypeError, match=r"patch: model must be a paddle\.nn\.Layer, got str"):
         pk.patch("llama")
@@ -235,6 +247,27 @@ def test_missing_extensions(cpu, rng, ids, calls, monkeypatch):
     patched = pk.patch(model)
     assert patched.mlp and not patched.attention
     assert "self_attn and 1 more alone: the flash_attention extension is not" in str(patched)
+
+
+@pytest.mark.parametrize(
+    "extension, use",
+    [
+        ("fused_ln", "pk.patch(model)"),
+        ("weight_only", "pk.quantize(model)"),
+        ("causal_conv1d_cuda_pd", "import mamba_ssm_paddle.ops.causal_conv1d_interface"),
+    ],
+)
+def test_an_install_of_one_extension(extension, use):
+    program = f"""
+import zlib, paddle, paddle_kernels as pk
+from paddle_kernels._runtime import loading
+paddle.set_device("cpu")
+loading.installed_folder = {{"{extension}": loading.installed_folder("{extension}")}}.get
+model = paddle.nn.Sequential(paddle.nn.Linear(8, 8), paddle.nn.LayerNorm(8))
+{use}
+assert model(paddle.ones([2, 8])).isfinite().all()
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_a_pickle_of_format_1(cpu, rng, calls):

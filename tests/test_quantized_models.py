@@ -46,6 +46,30 @@ def test_generates_saves_and_loads(cpu, rng, ids, tmp_path, family, patches):
         assert_equal(logits_of(same, ids()), logits_of(ours, ids()))
 
 
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_save_pretrained(cpu, rng, ids, tmp_path, is_tied):
+    ours = quantized_twins("llama", rng, tie_word_embeddings=is_tied)[0]
+    ours.save_pretrained(str(tmp_path))
+    loaded = build("llama", tie_word_embeddings=is_tied)
+    pk.load_quantized(loaded, paddle.load(str(tmp_path / "model_state.pdparams")))
+    assert_equal(logits_of(loaded, ids()), logits_of(ours, ids()))
+
+
+def test_an_adapter_trains_beside_it(cpu, rng):
+    paddle.seed(0)
+    model = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 4, bias_attr=False))
+    pk.quantize(model, progress=False)
+    adapter = nn.Sequential(nn.Linear(16, 4), nn.Linear(4, 16))
+    x, target = (paddle.to_tensor(rng.standard_normal((4, n), "float32")) for n in (16, 4))
+    optimizer, losses = paddle.optimizer.Adam(0.05, parameters=adapter.parameters()), []
+    for _ in range(100):
+        losses.append((model[1](model[0](x) + adapter(x)) - target).square().mean())
+        losses[-1].backward()
+        optimizer.step()
+        optimizer.clear_grad()
+    assert float(losses[-1]) < 0.05 * float(losses[0])
+
+
 @EACH_FAMILY
 def test_gradients_pass_through(cpu, rng, ids, family):
     ours, plain = quantized_twins(family, rng)

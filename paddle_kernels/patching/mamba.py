@@ -16,13 +16,13 @@ from paddle.nn import Conv1D, Layer
 import paddle_kernels
 
 from .._runtime.autograd import needs_gradient
-from ..mamba.layout import SWAP_LAST
 from .call import Call
 from .families import MIXERS
 from .stock import is_plain_linear, is_unobserved, kind_of, kind_of_class, owner_of
 
 _MAMBA = "mamba.MambaMixer"
 _WIDEST_CONVOLUTION = 8
+_SWAP_LAST = [0, 2, 1]
 
 
 def obstacle(mixer: Layer) -> str | None:
@@ -55,6 +55,8 @@ def _fault(mixer: Layer, is_one_operator: bool) -> str | None:
         return "would use SiLU in place of the mixer's activation"
     if not is_unobserved(mixer.conv1d) or owner_of(mixer.conv1d) is not Conv1D:
         return "would bypass the adapter or hook on conv1d"
+    if mixer.conv1d.weight.dtype == paddle.float64:
+        return "takes no float64"
     if kind_of_class(_mixer_class(mixer)) != _MAMBA:
         return None
     for name in ("x_proj", "dt_proj", "out_proj") if is_one_operator else ("dt_proj",):
@@ -70,18 +72,18 @@ def _mixer_class(layer: object) -> Any:
 
 def _through_layers(mixer: Layer, hidden_states: Tensor, cache: object = None) -> Tensor:
     """The mixer's formula, with each of its layers called and only the scan ours."""
-    if cache is not None:
+    if cache is not None or hidden_states.dtype == paddle.float64:
         return mixer.slow_forward(hidden_states, cache)
-    x, gate = mixer.in_proj(hidden_states).transpose(SWAP_LAST).chunk(2, axis=1)
+    x, gate = mixer.in_proj(hidden_states).transpose(_SWAP_LAST).chunk(2, axis=1)
     x = mixer.act(mixer.conv1d(x)[..., : hidden_states.shape[1]])
     sizes = [mixer.time_step_rank, mixer.ssm_state_size, mixer.ssm_state_size]
-    delta, B, C = paddle.split(mixer.x_proj(x.transpose(SWAP_LAST)), sizes, axis=-1)
+    delta, B, C = paddle.split(mixer.x_proj(x.transpose(_SWAP_LAST)), sizes, axis=-1)
     if kind_of(mixer) != _MAMBA:
         delta, B, C = mixer.dt_layernorm(delta), mixer.b_layernorm(B), mixer.c_layernorm(C)
-    delta, B, C = (tensor.transpose(SWAP_LAST) for tensor in (mixer.dt_proj(delta), B, C))
+    delta, B, C = (tensor.transpose(_SWAP_LAST) for tensor in (mixer.dt_proj(delta), B, C))
     A = -mixer.A_log.astype("float32").exp()
     y = paddle_kernels.selective_scan_fn(x, delta, A, B, C, mixer.D, delta_softplus=True)
-    return mixer.out_proj((y * mixer.act(gate)).transpose(SWAP_LAST))
+    return mixer.out_proj((y * mixer.act(gate)).transpose(_SWAP_LAST))
 
 
 def guarded(function: Callable[..., Any], reference: Callable[..., Any]) -> Callable[..., Any]:
