@@ -78,9 +78,9 @@ def test_no_architecture_left():
 @pytest.mark.parametrize("paddle_cuda, warns", [("12.9", False), ("11.8", True)])
 def test_warnings_of_a_build(paddle_cuda, warns):
     toolchain = toolchain_for(75, 90)
-    dropped, also_dropped, *others = toolchain.warnings(EXTENSIONS.values(), paddle_cuda)
-    assert also_dropped.startswith("sm_75 is dropped for flash_attention")
-    assert dropped.startswith("sm_75 is dropped for paddle_bwd_ops")
+    others = list(toolchain.warnings(EXTENSIONS.values(), paddle_cuda))
+    for name in ("paddle_bwd_ops", "flash_attention", "weight_only"):
+        assert others.pop(0).startswith(f"sm_75 is dropped for {name}")
     assert ["toolkit is CUDA 12.6, but Paddle was built with 11.8" in w for w in others] == [
         True
     ] * warns
