@@ -11,6 +11,7 @@ from paddlenlp import transformers
 
 from paddle_kernels import patch, unpatch
 
+from .expert_corrections import corrected_paddle
 from .publish import markdown
 
 _ROUNDS, _TRAINED_TOKENS, _PROMPT_TOKENS, _NEW_TOKENS = 15, 128, 16, 16
@@ -20,17 +21,20 @@ _PLAIN = _COMMON | {"intermediate_size": 2048, "num_attention_heads": 12}
 _GROUPED = _PLAIN | {"num_key_value_heads": 4}
 _YARN = {"type": "yarn", "factor": 4, "mscale_all_dim": 1.0}
 _DEEPSEEK = {"num_key_value_heads": 12, "q_lora_rank": 384, "rope_scaling": _YARN}
-# The expert blocks fail on Paddle 3.3, so these have none.
+_EIGHT = {"intermediate_size": 1024, "num_experts_per_tok": 2}
+_FINE = {"moe_intermediate_size": 256, "num_experts_per_tok": 4}
+_ROUTED = {"n_routed_experts": 32, "n_shared_experts": 2, "topk_method": "greedy"}
 _MODELS: dict[str, Mapping[str, object]] = {
     "Llama": _GROUPED,
     "Qwen2": _GROUPED,
-    "Qwen2Moe": _GROUPED | {"num_experts": 0},
+    "Qwen2Moe": _GROUPED | _FINE | {"num_experts": 32, "shared_expert_intermediate_size": 512},
     "Gemma": _GROUPED | {"head_dim": 64},
     "Mistral": _GROUPED,
-    "DeepseekV2": {**_PLAIN, **_DEEPSEEK, "n_routed_experts": None},
+    "Mixtral": _GROUPED | _EIGHT | {"num_local_experts": 8},
+    "DeepseekV2": {**_PLAIN, **_DEEPSEEK, **_FINE, **_ROUTED},
     "GPT": _PLAIN | {"intermediate_size": 3072},
     "Mamba": _COMMON,
-    "Jamba": _GROUPED | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1},
+    "Jamba": _GROUPED | _EIGHT | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 8},
 }
 
 
@@ -61,12 +65,16 @@ def _speedup(model: Any, work: Callable[[Any], None]) -> float:
     return median((first + last) / sum(patched) for first, *patched, last in rounds)
 
 
+@corrected_paddle()
 def main() -> None:
     paddle.set_device("cpu")
     columns: dict[str, list[str]] = {"Model": [*_MODELS], "Training": [], "Decoding": []}
     for name, settings in _MODELS.items():
         config = getattr(transformers, f"{name}Config")(**settings)
         model = getattr(transformers, f"{name}ForCausalLM")(config)
+        for key, weight in model.named_parameters():
+            if key.endswith(".gate.weight"):  # Some start as ones, which ties all the experts.
+                weight.set_value(paddle.randn(weight.shape) * 0.02)
         for title, work in (("Training", _train), ("Decoding", _decode)):
             columns[title].append(f"{_speedup(model, work):.2f}")
             print(f"{name}, {title.lower()}: {columns[title][-1]}x as fast", flush=True)

@@ -22,4 +22,5 @@ def read_structs() -> dict[str, Any]:
             for name, count in re.findall(r"(\w+)(?:\[(\d+)\])?", names)
         ]
         types[struct] = type(struct, (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})
+        types[f"{struct}*"] = ctypes.POINTER(types[struct])
     return types

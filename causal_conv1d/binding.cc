@@ -114,12 +114,12 @@ Tensors backward(In x, In weight, Optional bias, Optional initial_states, Option
              silu);
 }
 
-Specs infer(const Specs& inputs, const IsSet& is_set) {
+Specs infer(const Specs& inputs, const AttributeOf& attribute_of) {
   const Shape &x = inputs[0].shape, &weight = inputs[1].shape;
   Shape states{1};  // With other ranks, the call will say what is wrong.
   if (x.size() == 3 && weight.size() == 2)
     states = {x[0], x[1], weight[1] < 0 ? -1 : weight[1] - 1};
-  return {inputs[0], present_if(is_set("has_final_states"), {states, inputs[0].dtype})};
+  return {inputs[0], present_if(attribute_of("has_final_states"), {states, inputs[0].dtype})};
 }
 
 Tensors step(In x, In conv_state, In weight, Optional bias, Optional cache_seqlens,

@@ -10,9 +10,11 @@
 #ifdef __CUDACC__
 #define PK_INLINE __host__ __device__ __forceinline__
 #define PK_UNROLL _Pragma("unroll")
+#define PK_ON_DEVICE __device__  // Marks a lambda that runs on whichever device is compiled for.
 #else
 #define PK_INLINE inline __attribute__((always_inline))
 #define PK_UNROLL
+#define PK_ON_DEVICE
 #endif
 
 namespace pk {

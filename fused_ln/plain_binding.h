@@ -37,7 +37,7 @@ struct PlainNorm {
   }
 
   template <bool kCentered>
-  static Specs infer(const Specs& inputs, const IsSet&) {
+  static Specs infer(const Specs& inputs, const AttributeOf&) {
     const Shape& x = inputs[0].shape;
     Shape rows(x.begin(), x.end() - !x.empty());
     if (kStatistics == Statistics::kFlat) {

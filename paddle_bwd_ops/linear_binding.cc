@@ -120,7 +120,7 @@ Tensors add_backward(const Tensor& x, const Tensor& weight, const Tensor& bias, 
   return {as_dtype(dproduct, dout.dtype()), as_dtype(dbias, bias.dtype())};
 }
 
-Specs infer_add(const Specs& inputs, const IsSet&) {
+Specs infer_add(const Specs& inputs, const AttributeOf&) {
   const Shape &x = inputs[0].shape, &weight = inputs[1].shape;
   const bool are_matrices = x.size() >= 2 && weight.size() >= 2;  // If not, the call will say so.
   return {{are_matrices ? product_shape(x, weight) : x, inputs[3].dtype}, inputs[2]};

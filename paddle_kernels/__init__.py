@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from .loss import cross_entropy as cross_entropy
     from .loss import linear_cross_entropy as linear_cross_entropy
     from .mamba import mamba_inner_fn as mamba_inner_fn
+    from .moe import grouped_matmul as grouped_matmul
+    from .moe import moe_mlp as moe_mlp
+    from .moe import moe_route as moe_route
     from .norm import layer_norm as layer_norm
     from .norm import rms_norm as rms_norm
     from .patching import Patched as Patched
@@ -36,6 +39,9 @@ if TYPE_CHECKING:
     from .reference.gated import swiglu_ref as swiglu_ref
     from .reference.loss import cross_entropy_ref as cross_entropy_ref
     from .reference.loss import linear_cross_entropy_ref as linear_cross_entropy_ref
+    from .reference.moe import grouped_matmul_ref as grouped_matmul_ref
+    from .reference.moe import moe_mlp_ref as moe_mlp_ref
+    from .reference.moe import moe_route_ref as moe_route_ref
     from .reference.rope import rotary_embedding_cached_ref as rotary_embedding_cached_ref
     from .reference.rope import rotary_embedding_ref as rotary_embedding_ref
     from .reference.softmax import scaled_causal_softmax_ref as scaled_causal_softmax_ref
@@ -85,6 +91,9 @@ _MODULES = {
     "quantize": "weight_only",
     "quantize_weight": "weight_only",
     "weight_only_linear": "weight_only",
+    "grouped_matmul": "moe",
+    "moe_mlp": "moe",
+    "moe_route": "moe",
     "enable_ring_attention": "ring_attention",
     "patch": "patching",
     "unpatch": "patching",
@@ -110,6 +119,9 @@ _MODULES = {
     "swiglu_ref": "reference.gated",
     "geglu_ref": "reference.gated",
     "weight_only_linear_ref": "reference.weight_only",
+    "grouped_matmul_ref": "reference.moe",
+    "moe_mlp_ref": "reference.moe",
+    "moe_route_ref": "reference.moe",
 }
 __all__ = list(_MODULES)
 

@@ -237,12 +237,12 @@ Tensors mixer_backward(In u, In delta, In A, In B, In C, Optional D, In z, Optio
   return {d.du, d.ddelta, d.dA, d.dB, d.dC, d.dD, d.ddelta_bias, d.out};
 }
 
-Specs infer(const Specs& inputs, const IsSet& is_set) {
+Specs infer(const Specs& inputs, const AttributeOf& attribute_of) {
   const TensorSpec &u = inputs[0], &A = inputs[2];
   Shape state{1};  // With other ranks, the call will say what is wrong.
   if (u.shape.size() == 3 && A.shape.size() == 2) state = {u.shape[0], u.shape[1], A.shape[1]};
   return {u,
-          present_if(is_set("has_last_state"), {state, state_dtype(A.dtype)}),
+          present_if(attribute_of("has_last_state"), {state, state_dtype(A.dtype)}),
           {{-1}, DataType::FLOAT32}};
 }
 

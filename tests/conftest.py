@@ -1,10 +1,12 @@
 import os
 import zlib
+from contextlib import ExitStack
 
 import numpy as np
 import paddle
 import pytest
 
+from benchmarks.expert_corrections import corrected_paddle
 from tests.checkout import Checkout, environment_without_us
 from tests.model_checks import calls, ids  # noqa: F401
 from tests.support import GPU_KERNELS, HAS_GPU
@@ -32,6 +34,15 @@ def pytest_configure(config):
 def default_device():
     """No test inherits the device of the one before."""
     paddle.set_device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def corrections(request):
+    """For a model with experts, whose own code fails on Paddle 3. `close` ends them early."""
+    with ExitStack() as stack:
+        if "+experts" in request.node.name:
+            stack.enter_context(corrected_paddle())
+        yield stack
 
 
 @pytest.fixture

@@ -62,6 +62,7 @@ def calls(monkeypatch):
     watch(layers, "layer_norm", "norm")
     watch(pk, "rotary_embedding_cached", "rope")
     watch(pk, "flash_attention", "attention")
+    watch(pk, "moe_mlp", "moe")
     for owner, name in ((pk, "swiglu"), (pk, "geglu"), (mlp, "project_gated")):
         watch(owner, name, "mlp")
     return counts

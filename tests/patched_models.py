@@ -22,10 +22,23 @@ FAMILIES = {
     "mamba": ("Mamba", COMMON | {"use_bias": True}),
     "jamba": ("Jamba", JAMBA),
 }
+ROUTED = {"num_experts_per_tok": 2, "moe_intermediate_size": 24}
+EXPERTS = {
+    "mixtral": {"num_local_experts": 4},
+    "jamba": {"num_experts": 4, "expert_layer_period": 1, "expert_layer_offset": 0},
+    "qwen2_moe": ROUTED | {"num_experts": 6, "shared_expert_intermediate_size": 40},
+    "deepseek_v2": ROUTED
+    | {"n_routed_experts": 8, "n_shared_experts": 2, "first_k_dense_replace": 0}
+    | {"topk_method": "greedy", "routed_scaling_factor": 1.5, "aux_loss_alpha": 2.0},
+}
 FAMILIES = {n: f for n, f in FAMILIES.items() if hasattr(transformers, f"{f[0]}Config")}
 ATTENDING = [name for name in FAMILIES if name != "mamba"]
 ROTATING = [name for name in ATTENDING if name not in ("gpt", "jamba")]
 EACH_FAMILY = pytest.mark.parametrize("family", FAMILIES)
+# The test is given Paddle's corrections for them (conftest.py).
+WITH_EXPERTS = [f"{family}+experts" for family in EXPERTS if family in FAMILIES]
+EACH_WITH_EXPERTS = pytest.mark.parametrize("family", WITH_EXPERTS)
+EACH_MODEL = pytest.mark.parametrize("family", [*FAMILIES, *WITH_EXPERTS])
 EACH_ATTENDING = pytest.mark.parametrize("family", ATTENDING)
 NEEDS_PADDLE_3 = pytest.mark.skipif(
     paddle.__version__ < "3", reason="fails on Paddle 2.6 unpatched"
@@ -33,7 +46,7 @@ NEEDS_PADDLE_3 = pytest.mark.skipif(
 
 
 class EveryExpert(paddle.nn.Layer):
-    """In place of Mixtral's expert block, which fails on Paddle 3.3."""
+    """In place of Mixtral's expert block, for the tests of the layers around it."""
 
     def __init__(self, block):
         super().__init__()
@@ -44,7 +57,9 @@ class EveryExpert(paddle.nn.Layer):
 
 
 def build(family, **changes):
-    prefix, settings = FAMILIES[family]
+    name, _, has_experts = family.partition("+")
+    prefix, settings = FAMILIES[name]
+    settings = settings | EXPERTS[name] if has_experts else settings
     config = getattr(transformers, f"{prefix}Config")(**settings | changes)
     config.use_fast_layer_norm = False  # Llama reads it, but its config does not define it.
     model = getattr(transformers, f"{prefix}ForCausalLM")(config)

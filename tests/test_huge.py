@@ -96,6 +96,23 @@ def test_gated_and_loss(device, rng):
         assert_equal(*pair)
 
 
+def test_experts(device, rng):
+    """Many rows with small weights, and then the last of many large weights."""
+
+    def run(x, weights, expert):
+        x.stop_gradient = False
+        experts = paddle.full([*x.shape[:-1], 1], expert, "int32")
+        y = pk.moe_mlp(x, experts, x[..., :1], weights, weights, weights.transpose([0, 2, 1]))
+        return tail(y), tail(paddle.grad([y], [x], [y.detach()])[0])
+
+    narrow = Input(rng.standard_normal((1, 4096, 8)) / 64, "bfloat16", frozen=True).tensor()
+    for pair in zip(*(run(x, narrow, 0) for x in huge_and_tail(rng, SEQUENCES)), strict=True):
+        assert_equal(*pair)
+    x = Input(rng.standard_normal((3, 1024)) / 32, "bfloat16").tensor()
+    for pair in zip(*(run(x, w, len(w) - 1) for w in huge_and_tail(rng, SEQUENCES)), strict=True):
+        assert_equal(*pair)
+
+
 def test_softmax(device, rng):
     def run(x):
         y = fused_softmax.forward(x, None, 0.5, True)

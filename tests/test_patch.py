@@ -16,7 +16,14 @@ from paddle import nn
 import paddle_kernels as pk
 from paddle_kernels.patching import switching
 from tests.models import generate, logits_of, train
-from tests.patched_models import EACH_FAMILY, build, twins, use_slow_mixers, without_head
+from tests.patched_models import (
+    EACH_FAMILY,
+    EACH_MODEL,
+    build,
+    twins,
+    use_slow_mixers,
+    without_head,
+)
 from tests.support import Input, assert_close, assert_equal
 
 SWITCHES = ("norm", "residual_norm", "rope", "attention", "mlp")
@@ -79,7 +86,7 @@ def test_each_switch_alone_then_the_rest(cpu, rng, ids, calls, switch, expected)
     assert {*patched.left_alone[switch].values()} == {"already switched"}
 
 
-@EACH_FAMILY
+@EACH_MODEL
 def test_generation_hidden_states_hooks_and_copies(cpu, rng, ids, family):
     ours, plain = twins(family, rng)
     pk.patch(ours)
@@ -155,7 +162,7 @@ def test_not_a_layer():
         pk.unpatch(None)
 
 
-@EACH_FAMILY
+@EACH_MODEL
 def test_unpatch(cpu, rng, ids, calls, family):
     ours, _ = twins(family, rng)
     expected = logits_of(ours, ids())

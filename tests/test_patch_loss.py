@@ -7,7 +7,7 @@ import pytest
 import paddle_kernels as pk
 from tests.model_checks import assert_same_passes
 from tests.models import VOCABULARY, logits_of
-from tests.patched_models import EACH_FAMILY, NEEDS_PADDLE_3, twins
+from tests.patched_models import EACH_MODEL, NEEDS_PADDLE_3, twins
 from tests.support import assert_close, peak_bytes
 
 
@@ -25,7 +25,7 @@ def ignoring(family, labels, where):
     return paddle.to_tensor(np.where(where, 0 if family == "gpt" else -100, labels.numpy()))
 
 
-@EACH_FAMILY
+@EACH_MODEL
 @pytest.mark.parametrize("is_tied", [False, True])
 def test_same_loss_and_gradients(device, rng, ids, family, is_tied):
     is_tied = is_tied and family in ("llama", "qwen2", "gemma", "gpt", "mamba")
@@ -33,13 +33,13 @@ def test_same_loss_and_gradients(device, rng, ids, family, is_tied):
     labels = ignoring(family, ids().roll(1, 1), rng.random((2, 17)) < 0.4)
     assert outputs_of(ours, ids(), labels)[1] is None
     assert_same_passes(ours, plain, lambda model: outputs_of(model, ids(), labels)[0])
-    if family != "deepseek_v2":
+    if "deepseek_v2" not in family:
         named = ours(input_ids=ids(), labels=labels, return_dict=True)
         assert named.logits is None and "logits" not in named
         assert_close(named.loss, outputs_of(plain, ids(), labels)[0])
 
 
-@EACH_FAMILY
+@EACH_MODEL
 @NEEDS_PADDLE_3
 def test_all_labels_ignored(cpu, rng, ids, family):
     labels = ignoring(family, ids(), True)
@@ -47,7 +47,7 @@ def test_all_labels_ignored(cpu, rng, ids, family):
     np.testing.assert_equal(*losses)
 
 
-@EACH_FAMILY
+@EACH_MODEL
 def test_tokens_that_are_certain_or_hopeless(cpu, rng, ids, family):
     """A loss of exactly 0 leaves the count, and Paddle's CPU kernel caps a loss."""
     ours, plain = patched_twins(family, rng)
@@ -64,14 +64,14 @@ def test_tokens_that_are_certain_or_hopeless(cpu, rng, ids, family):
     assert_close(*(outputs_of(model, ids(), labels)[0] for model in (ours, plain)), tolerance=1e-4)
 
 
-@EACH_FAMILY
+@EACH_MODEL
 def test_a_label_out_of_range_gets_the_criterions_error(cpu, rng, ids, family):
     for model in patched_twins(family, rng):
         with pytest.raises((ValueError, IndexError), match="label"):
             outputs_of(model, ids(), ids() + VOCABULARY)
 
 
-@EACH_FAMILY
+@EACH_MODEL
 def test_evaluation_keeps_its_logits(cpu, rng, ids, family):
     ours, plain = patched_twins(family, rng)
     ours.eval(), plain.eval()

@@ -10,7 +10,7 @@ from tests import tensor_parallel
 from tests.model_checks import MODEL_TOLERANCE, assert_same_passes, take_gradients
 from tests.models import VOCABULARY, logits_of
 from tests.patched_models import (
-    EACH_FAMILY,
+    EACH_MODEL,
     FAMILIES,
     NEEDS_PADDLE_3,
     assert_same_model,
@@ -25,13 +25,13 @@ def padding():
     return paddle.to_tensor(np.arange(17) >= np.array([[0], [5]])).astype("int64")
 
 
-@EACH_FAMILY
+@EACH_MODEL
 @pytest.mark.parametrize("granularity", ["full", "full_attn", "core_attn"])
 @pytest.mark.parametrize("reentrant", [True, False])
 @NEEDS_PADDLE_3
 def test_recompute(cpu, rng, ids, family, granularity, reentrant):
     if granularity == "full_attn" and (
-        family == "deepseek_v2" or (family == "gpt" and not reentrant)
+        "deepseek_v2" in family or (family == "gpt" and not reentrant)
     ):
         pytest.skip("fails unpatched")
     ours, plain = twins(family, rng, use_cache=False)
@@ -45,7 +45,7 @@ def test_recompute(cpu, rng, ids, family, granularity, reentrant):
     assert_same_model(ours, plain, ids(), attention_mask=padding())
 
 
-@EACH_FAMILY
+@EACH_MODEL
 @NEEDS_PADDLE_3
 def test_trainer(cpu, rng, tmp_path, family):
     from paddlenlp.trainer import Trainer, TrainingArguments
@@ -65,7 +65,7 @@ def test_trainer(cpu, rng, tmp_path, family):
     np.testing.assert_allclose(*results, rtol=MODEL_TOLERANCE, equal_nan=False)
 
 
-@EACH_FAMILY
+@EACH_MODEL
 @pytest.mark.parametrize("level", ["O1", "O2"])
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_amp_is_as_accurate_as_the_models_own(gpu, rng, ids, calls, family, level, dtype):

@@ -19,7 +19,7 @@ from tests.model_checks import MODEL_TOLERANCE, layers_named
 from tests.models import generate, logits_of
 from tests.patched_models import (
     EACH_ATTENDING,
-    EACH_FAMILY,
+    EACH_MODEL,
     ROTATING,
     assert_same_model,
     build,
@@ -70,7 +70,7 @@ def wrap(layer):
     layer.forward = wrapper
 
 
-@EACH_FAMILY
+@EACH_MODEL
 @BEFORE_OR_AFTER
 @pytest.mark.parametrize("observe", [hook, wrap])
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ class Doubled(nn.Layer):
         return self.inner(x) * 2 + x.mean()
 
 
-@EACH_FAMILY
+@EACH_MODEL
 @BEFORE_OR_AFTER
 def test_a_replaced_norm(cpu, rng, ids, family, patches_first):
     def change(model):
@@ -112,7 +112,7 @@ def test_a_replaced_norm(cpu, rng, ids, family, patches_first):
     assert_same_model(*changed_twins(family, rng, patches_first, change), ids())
 
 
-@EACH_FAMILY
+@EACH_MODEL
 @BEFORE_OR_AFTER
 def test_a_forward_replaced_in_the_class(cpu, rng, ids, monkeypatch, family, patches_first):
     ours, plain = twins(family, rng)
@@ -163,7 +163,7 @@ def test_a_replaced_attention_function_is_kept(cpu, rng, ids, family):
     assert_same_model(*changed_twins(family, rng, True, change), ids())
 
 
-@EACH_FAMILY
+@EACH_MODEL
 def test_pickles_copies_and_deletion(cpu, rng, ids, calls, family):
     # Neither a tied Mamba nor Jamba's fast path survives pickling, even unpatched.
     settings = (

@@ -79,7 +79,7 @@ def test_no_architecture_left():
 def test_warnings_of_a_build(paddle_cuda, warns):
     toolchain = toolchain_for(75, 90)
     others = list(toolchain.warnings(EXTENSIONS.values(), paddle_cuda))
-    for name in ("paddle_bwd_ops", "flash_attention", "weight_only"):
+    for name in ("paddle_bwd_ops", "flash_attention", "weight_only", "moe"):
         assert others.pop(0).startswith(f"sm_75 is dropped for {name}")
     assert ["toolkit is CUDA 12.6, but Paddle was built with 11.8" in w for w in others] == [
         True

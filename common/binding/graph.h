@@ -80,7 +80,9 @@ struct Declaration : Schema {
   Specs infer_outputs(const Specs& given, const Attributes& values) const {
     return infer(given, [&](const char* attribute) {
       const size_t i = presence_attributes() + position(attributes, attribute);
-      return i < values.size() && paddle::any_cast<bool>(values[i]);
+      if (i >= values.size()) return 0;
+      const bool is_int = values[i].type() == typeid(int);
+      return is_int ? paddle::any_cast<int>(values[i]) : int{paddle::any_cast<bool>(values[i])};
     });
   }
 

@@ -17,13 +17,13 @@ struct TensorSpec {
 };
 using Specs = std::vector<TensorSpec>;
 
-// The outputs, given the inputs and whether a bool attribute is set.
-using IsSet = std::function<bool(const char* attribute)>;
-using Inference = Specs (*)(const Specs& inputs, const IsSet& is_set);
+// The outputs, given the inputs and the value of any bool or int attribute.
+using AttributeOf = std::function<int(const char* attribute)>;
+using Inference = Specs (*)(const Specs& inputs, const AttributeOf& attribute_of);
 
 // Each output is like the input with that index.
 template <int... kInput>
-Specs like(const Specs& inputs, const IsSet&) {
+Specs like(const Specs& inputs, const AttributeOf&) {
   return {inputs[kInput]...};
 }
 

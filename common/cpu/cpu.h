@@ -36,6 +36,12 @@ void vectorized(const Body& body) {
   body();
 }
 
+template <int kLanes>
+struct Vectors {
+  typedef float Floats __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+  typedef uint32_t Words __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+};
+
 // Runs body(lanes as a constant), compiled for vectors of `vector_floats()` lanes.
 template <typename Body>
 void with_vectors(int lanes, const Body& body) {

@@ -231,7 +231,7 @@ Tensors packed_backward(In q, In k, In v, Optional learned_mask, Optional mask, 
       .backward(out, lse, dout, dlse);
 }
 
-Specs infer(const Specs& inputs, const IsSet&) {
+Specs infer(const Specs& inputs, const AttributeOf&) {
   TensorSpec out = inputs[0], lse{inputs[0].shape, DataType::FLOAT32};
   if (const size_t rank = out.shape.size(); rank >= 3 && !inputs[2].shape.empty()) {
     out.shape.back() = inputs[2].shape.back();

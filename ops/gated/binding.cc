@@ -56,7 +56,7 @@ Tensors halves_backward(In gate, In dy, int activation) {
   return {run(gate, Tensor(), dy, activation)[0]};
 }
 
-Specs halved(const Specs& inputs, const IsSet&) {
+Specs halved(const Specs& inputs, const AttributeOf&) {
   TensorSpec y = inputs[0];
   if (!y.shape.empty() && y.shape.back() > 0) y.shape.back() /= 2;
   return {y};

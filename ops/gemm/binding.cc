@@ -1,43 +1,13 @@
 // weight_only_linear, and quantising and dequantising its weight.
 #include "common/binding/operator.h"
 #include "common/binding/rows.h"
-#include "ops/gemm/problem.h"
+#include "ops/gemm/weight_binding.h"
 
 namespace pk::binding {
 namespace {
 
 namespace api = paddle::experimental;
 using Params = pk_weight_only_params;
-
-struct Weight {
-  Tensor codes, scales, zeros, order;
-  int64_t inputs;
-  int bits, group_size;
-};
-
-gemm::Problem sizes_of(const Call& call, int64_t inputs, int64_t outputs, int bits,
-                       int group_size) {
-  const Params p{0, inputs, outputs, bits, group_size};
-  call.require(inputs >= 0 && gemm::status_of(p) == PK_OK, "no weight has ", inputs, " rows, ",
-               bits, " bits and groups of ", group_size);
-  return gemm::Problem(p);
-}
-
-Shape codes_shape(const gemm::Problem& p) {
-  return {p.tiles_across, p.tiles_down, gemm::kTileWords};
-}
-
-Params describe(const Call& call, Weight& w) {
-  const int64_t outputs = call.shape("scales", w.scales, 2)[1];
-  gemm::Problem p = sizes_of(call, w.inputs, outputs, w.bits, w.group_size);
-  p.scales = call.floats("scales", w.scales, {p.groups, outputs});
-  p.zeros = call.typed("zeros", w.zeros, {p.groups, outputs}, DataType::UINT8);
-  p.order = call.integers("order", w.order, {w.inputs});
-  call.typed("codes", w.codes, codes_shape(p), DataType::INT32);
-  w.codes = contiguous(w.codes);
-  p.codes = view(w.codes);
-  return p;
-}
 
 Tensor dequantized(const Call& call, Params p, DataType dtype) {
   const Tensor weight = call.empty({p.inputs, p.outputs}, dtype);
@@ -49,7 +19,7 @@ Tensor dequantized(const Call& call, Params p, DataType dtype) {
 // One call of the operator, with the leading axes of x and dy merged.
 class Linear {
  public:
-  Linear(In x, In bias, In dy, Weight weight, int activation)
+  Linear(In x, In bias, In dy, QuantizedWeight weight, int activation)
       : call("weight_only_linear", "x", x), x(x), bias(bias), weight(std::move(weight)) {
     p = describe(call, this->weight);
     shape = x.shape();
@@ -100,7 +70,7 @@ class Linear {
 
   const Call call;
   In x, bias;
-  Weight weight;
+  QuantizedWeight weight;
   Shape shape;  // Of y.
   std::optional<Rows<1>> rows;
   Params p;
@@ -108,17 +78,17 @@ class Linear {
 
 Tensors forward(In x, Optional bias, In codes, In scales, Optional zeros, Optional order,
                 int64_t inputs, int bits, int group_size, int activation) {
-  const Weight weight{codes, scales, zeros, order, inputs, bits, group_size};
+  const QuantizedWeight weight{codes, scales, zeros, order, inputs, bits, group_size};
   return {Linear(x, bias, Tensor(), weight, activation).forward(x.dtype())};
 }
 
 Tensors backward(In x, Optional bias, In codes, In scales, Optional zeros, Optional order, In dy,
                  int64_t inputs, int bits, int group_size, int activation) {
-  const Weight weight{codes, scales, zeros, order, inputs, bits, group_size};
+  const QuantizedWeight weight{codes, scales, zeros, order, inputs, bits, group_size};
   return Linear(x, bias, dy, weight, activation).backward();
 }
 
-Specs infer(const Specs& inputs, const IsSet&) {
+Specs infer(const Specs& inputs, const AttributeOf&) {
   TensorSpec y = inputs[0];
   if (const Shape& scales = inputs[3].shape; !y.shape.empty() && !scales.empty())
     y.shape.back() = scales.back();
@@ -143,7 +113,7 @@ Tensor dequantize(In codes, In scales, Optional zeros, Optional order, int64_t i
                   int group_size) {
   const Call call("dequantize", "scales", scales);
   call.require_sm80("the weight", "for tensor cores");
-  Weight weight{codes, scales, zeros, order, inputs, bits, group_size};
+  QuantizedWeight weight{codes, scales, zeros, order, inputs, bits, group_size};
   return dequantized(call, describe(call, weight), scales.dtype());
 }
 

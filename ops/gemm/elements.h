@@ -85,7 +85,7 @@ PK_INLINE float backward_run(const Problem& p, int64_t run, int64_t column) {
   float total = 0;
   const int64_t end = lesser(p.tokens, (run + 1) * kSummedTokens);
   for (int64_t token = run * kSummedTokens; token < end; ++token) {
-    const float slope = p.activation ? p.activated(read(p.y, token, column)).slope : 1;
+    const float slope = p.activation ? activated(p.activation, read(p.y, token, column)).slope : 1;
     const float dsum = read(p.dy, token, column) * slope;
     write(dsum, p.dsums, token, column);
     total += dsum;

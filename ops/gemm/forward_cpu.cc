@@ -46,12 +46,6 @@ struct Groups {
   }
 };
 
-template <int kLanes>
-struct Vectors {
-  typedef float Floats __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
-  typedef uint32_t Words __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
-};
-
 // With kTwoGroups, the last two of each four words lie in a tile's second group.
 template <int kBits, bool kTwoGroups, int kLanes, int kTokens>
 void multiply(const Problem& p, const float* factors, const Groups& groups, int64_t across,

@@ -21,6 +21,28 @@ PK_INLINE constexpr Place place_in_tile(int bits, int word, int field) {
   return {pair / 2 * 8 + word / 4 % 4 * 2 + field / pairs, word / 16 + pair % 2 * 8};
 }
 
+// The inverse of `place_in_tile`, for a weight with `inputs` rows.
+template <int kBits>
+PK_INLINE int code_at(const void* codes, uint64_t inputs, uint64_t row, uint64_t column) {
+  constexpr int kRows = rows_in_tile(kBits), kPairs = 16 / kBits;
+  const uint64_t tile = column / kTileColumns * ((inputs + kRows - 1) / kRows) + row / kRows;
+  const unsigned pair = row % kRows / 8 * 2 + column / 8 % 2;
+  const unsigned word = column % 8 * 16 + row % 8 / 2 * 4 + pair / kPairs;
+  const unsigned field = pair % kPairs + row % 2 * kPairs;
+  return static_cast<const uint32_t*>(codes)[tile * kTileWords + word] >> field * kBits &
+         ((1 << kBits) - 1);
+}
+
+inline bool is_epilogue(int64_t code) {
+  return code >= PK_EPILOGUE_NONE && code <= PK_EPILOGUE_SILU;
+}
+
+PK_INLINE Activated activated(int64_t epilogue, float sum) {
+  if (epilogue == PK_EPILOGUE_RELU) return {sum < 0 ? 0 : sum, sum > 0 ? 1.f : 0.f};
+  if (epilogue == PK_EPILOGUE_GELU) return Gelu::at(sum);
+  return epilogue == PK_EPILOGUE_SILU ? Silu::at(sum) : Activated{sum, 1};
+}
+
 struct Problem : pk_weight_only_params {
   int64_t tiles_across, tiles_down, groups;
   int group_shift;
@@ -57,15 +79,9 @@ struct Problem : pk_weight_only_params {
     return input < 0 ? NAN : read(x, token, input);
   }
 
-  PK_INLINE Activated activated(float sum) const {
-    if (activation == PK_EPILOGUE_RELU) return {sum < 0 ? 0 : sum, sum > 0 ? 1.f : 0.f};
-    if (activation == PK_EPILOGUE_GELU) return Gelu::at(sum);
-    return activation == PK_EPILOGUE_SILU ? Silu::at(sum) : Activated{sum, 1};
-  }
-
   PK_INLINE void finish(float sum, int64_t token, int64_t column) const {
     if (token < tokens && column < outputs)
-      write(activated(sum + read_or_zero(bias, column)).value, y, token, column);
+      write(activated(activation, sum + read_or_zero(bias, column)).value, y, token, column);
   }
 };
 
@@ -77,7 +93,7 @@ inline int status_of(const pk_weight_only_params& p) {
   const int64_t size = p.group_size;
   const bool is_known = (p.bits == 4 || p.bits == 8) &&
                         (size == 0 || size == 32 || size == 64 || size == 128) &&
-                        p.activation >= PK_EPILOGUE_NONE && p.activation <= PK_EPILOGUE_SILU;
+                        is_epilogue(p.activation);
   return is_known && reinterpret_cast<uintptr_t>(p.codes.data) % 16 == 0 ? PK_OK
                                                                          : PK_UNSUPPORTED_LAYOUT;
 }

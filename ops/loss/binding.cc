@@ -103,10 +103,11 @@ Tensors backward(In logits, In labels, In lse, In divisor, In dloss, int ignore_
               .backward(lse, divisor, dloss, false)};
 }
 
-Specs infer(const Specs& inputs, const IsSet& is_set) {
+Specs infer(const Specs& inputs, const AttributeOf& attribute_of) {
   TensorSpec tokens{inputs[0].shape, DataType::FLOAT32};
   if (!tokens.shape.empty()) tokens.shape.pop_back();
-  return {is_set("reduces") ? TensorSpec{{}, tokens.dtype} : tokens, tokens, {{1}, tokens.dtype}};
+  return {
+      attribute_of("reduces") ? TensorSpec{{}, tokens.dtype} : tokens, tokens, {{1}, tokens.dtype}};
 }
 
 Tensors token_losses(In logits, Optional bias, In labels, int ignore_index, float label_smoothing,

@@ -6,14 +6,14 @@ from functools import wraps
 from numbers import Integral, Real
 from pathlib import Path
 from types import NoneType
-from typing import Any, TypeVar, cast, get_args
+from typing import Any, TypeVar, cast, get_args, get_origin
 
 import paddle
 from paddle import Tensor, in_dynamic_mode
 
-_TENSORS = (Tensor, paddle.static.Variable, getattr(paddle.pir, "Value", ()))
+TENSOR_TYPES = (Tensor, paddle.static.Variable, getattr(paddle.pir, "Value", ()))
 _KINDS: dict[type, tuple[Any, str]] = {
-    Tensor: (_TENSORS, "a tensor"),
+    Tensor: (TENSOR_TYPES, "a tensor"),
     float: (Real, "a number"),
     int: (Integral, "an integer"),
 }
@@ -31,8 +31,8 @@ def _check(op: str, name: str, value: object, annotation: Any) -> None:
     allowed = get_args(annotation) or (annotation,)
     if allowed[0] not in _KINDS or (value is None and NoneType in allowed):
         return
-    if Sequence[Tensor] in allowed and isinstance(value, tuple | list):
-        for item in value:
+    if isinstance(value, tuple | list) and any(get_origin(kind) is Sequence for kind in allowed):
+        for item in value if Sequence[Tensor] in allowed else ():
             _check(op, f"each item of {name}", item, Tensor)
         return
     types, expected = _KINDS[allowed[0]]

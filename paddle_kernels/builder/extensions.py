@@ -10,10 +10,11 @@ SHIPPED_SOURCES = Path("paddle_kernels", "_sources")  # An install carries them,
 IS_INSTALLED = (PACKAGE_ROOT / SHIPPED_SOURCES).is_dir()
 SOURCE_ROOT = PACKAGE_ROOT / SHIPPED_SOURCES if IS_INSTALLED else PACKAGE_ROOT
 LEAST_ARCHITECTURE = 70
-FLOATS = ("float32", "float16", "bfloat16")
+HALVES = ("float16", "bfloat16")
+FLOATS = ("float32", *HALVES)
 PYTHON_PACKAGES = ("paddle_kernels", "mamba_ssm_paddle")
 # Every CUDA source in these folders needs sm_80. One that needs sm_80 may include CUTLASS.
-TENSOR_CORE_FOLDERS = ("ops/attention", "ops/gemm")
+TENSOR_CORE_FOLDERS = ("ops/attention", "ops/gemm", "ops/moe")
 
 
 def least_architecture(source: Path) -> int:
@@ -31,6 +32,7 @@ class Extension:
     folder: str  # Holds the bindings.
     kernels: str = ""  # The folder of its kernels, if that is another.
     gpu_dtypes: tuple[str, ...] = FLOATS  # The CPU has all three.
+    borrowed: tuple[str, ...] = ()  # Sources of another family, whose headers it may include too.
 
     @property
     def module(self) -> Path:
@@ -58,7 +60,7 @@ class Extension:
         folder = SOURCE_ROOT / (self.kernels or self.folder)
         found = [*sorted(folder.glob("*.cu")), *sorted(folder.glob("*.cc"))]
         kernels = [path for path in found if not path.name.endswith("binding.cc")]
-        return [*kernels, SOURCE_ROOT / "common/cpu/cpu.cc"]
+        return [*kernels, *(SOURCE_ROOT / name for name in (*self.borrowed, "common/cpu/cpu.cc"))]
 
     def binding_sources(self) -> list[Path]:
         """These are compiled by Paddle's extension machinery."""
@@ -66,7 +68,9 @@ class Extension:
 
     def files(self) -> list[Path]:
         """All that it may be built from."""
-        folders = (SOURCE_ROOT / name for name in {"common", self.folder, self.kernels} if name)
+        lenders = (str(Path(source).parent) for source in self.borrowed)
+        names = {"common", self.folder, self.kernels, *lenders}
+        folders = (SOURCE_ROOT / name for name in names if name)
         paths = (path for folder in folders for path in folder.rglob("*"))
         return sorted(path for path in paths if path.suffix in (".h", ".cuh", ".cc", ".cu", ".py"))
 
@@ -90,9 +94,10 @@ EXTENSIONS = {
         Extension("selective_scan_cuda_pd", "selective_scan"),
         Extension("fused_ln", "fused_ln"),
         Extension("fast_ln", "fast_ln", kernels="fused_ln"),
-        Extension("paddle_bwd_ops", "paddle_bwd_ops", "ops/attention", ("float16", "bfloat16")),
-        Extension("flash_attention", "ops/attention", gpu_dtypes=("float16", "bfloat16")),
-        Extension("weight_only", "ops/gemm", gpu_dtypes=("float16", "bfloat16")),
+        Extension("paddle_bwd_ops", "paddle_bwd_ops", "ops/attention", HALVES),
+        Extension("flash_attention", "ops/attention", gpu_dtypes=HALVES),
+        Extension("weight_only", "ops/gemm", gpu_dtypes=HALVES),
+        Extension("moe", "ops/moe", gpu_dtypes=HALVES, borrowed=("ops/gemm/forward_cpu.cc",)),
         Extension("fused_softmax", "ops/softmax"),
         Extension("fused_rope", "ops/rope"),
         Extension("loss", "ops/loss"),

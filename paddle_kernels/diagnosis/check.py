@@ -47,9 +47,8 @@ def _error(case: Case, device: str, dtype: str) -> float:
     errors = []
     for ours, exact in zip(actual, expected, strict=True):
         compared = np.isfinite(exact) | (ours != exact)  # The log-sum-exp of nothing is -inf.
-        errors.append(
-            np.linalg.norm(ours[compared] - exact[compared]) / np.linalg.norm(exact[compared])
-        )
+        size = np.linalg.norm(exact[compared]) or 1.0  # A gradient may be all zeros.
+        errors.append(np.linalg.norm(ours[compared] - exact[compared]) / size)
     return float(np.max(errors))
 
 

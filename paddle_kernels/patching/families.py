@@ -50,6 +50,13 @@ ROTATING = {*_in_decoders("Attention"), "formers.LLamaAttention"}
 JAMBA_ATTENTIONS = {"jamba.JambaAttention", "jamba.JambaFlashAttention2"}
 ATTENTIONS = {*ROTATING, *JAMBA_ATTENTIONS, "gpt.MultiHeadAttention"}
 MLPS = {*_in_decoders("MLP"), "jamba.JambaMLP", "formers.MLP"}
+MOE_BLOCKS = {
+    "mixtral.MixtralSparseMoeBlock",
+    "jamba.JambaSparseMoeBlock",
+    "qwen2_moe.Qwen2MoeSparseMoEBlock",
+    "deepseek_v2.DeepseekV2MoE",
+}
+MOE_GATES = {"qwen2_moe.Qwen2MoeGate", "deepseek_v2.MoEGate"}
 MIXERS = {"mamba.MambaMixer", "jamba.JambaMambaMixer"}
 
 _MODELS = {*_in_decoders("Model"), "jamba.JambaModel", "formers.LlamaModel"}

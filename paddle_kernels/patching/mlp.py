@@ -15,21 +15,22 @@ from .projections import can_bypass, project_gated, share_input
 from .stock import is_servable, is_stock, is_unobserved, kind_of, replaced_among
 
 _SILU, _GELU = 0, 1  # As in ops/gated/gated.h.
+ACTIVATIONS: dict[int | None, str] = {_SILU: "silu", _GELU: "gelu"}
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
 def obstacle(layer: Layer) -> str | None:
-    if _activation(layer) is None:
+    if activation_of(layer) is None:
         return "its activation is neither the library's SiLU nor its exact GELU"
     return replaced_among(layer, "swiglu", "fused_swiglu")
 
 
 def apply(call: Call) -> None:
-    if is_servable(call.input) and (activation := _activation(call.layer)) is not None:
+    if is_servable(call.input) and (activation := activation_of(call.layer)) is not None:
         call.replacement = partial(_forward, call.input, activation)
 
 
-def _activation(layer: Layer) -> int | None:
+def activation_of(layer: Layer) -> int | None:
     if (kind := kind_of(layer)) == "gemma.GemmaMLP":
         return _GELU
     if kind == "llama.LlamaMLP":
@@ -44,13 +45,20 @@ def _activation(layer: Layer) -> int | None:
     return _SILU if name in ("SiLUActivation", "Silu") else None
 
 
-def _forward(x: Tensor, activation: int, layer: Layer, *_: Any, **__: Any) -> Tensor:
+def projections_of(layer: Layer) -> tuple[str, ...]:
+    """The names of gate, up and down, or of the first two in one and down."""
     settings = vars(layer)
-    *names, last = ("w1", "w3", "w2") if kind_of(layer) == "mixtral.MixtralMLP" else _PROJECTIONS
     if settings.get("fuse_attention_ffn") and "gate_up_fused_proj" in layer._sub_layers:
-        gate, up = layer.gate_up_fused_proj(x), None
-    elif settings.get("fuse_up_gate"):
-        gate, up = getattr(layer, layer.gate_up_proj_name)(x), None
+        return "gate_up_fused_proj", "down_proj"
+    if settings.get("fuse_up_gate"):
+        return layer.gate_up_proj_name, "down_proj"
+    return ("w1", "w3", "w2") if kind_of(layer) == "mixtral.MixtralMLP" else _PROJECTIONS
+
+
+def _forward(x: Tensor, activation: int, layer: Layer, *_: Any, **__: Any) -> Tensor:
+    *names, last = projections_of(layer)
+    if len(names) == 1:
+        gate, up = getattr(layer, names[0])(x), None
     else:
         shared = share_input(x, layer, names)
         gate, up = ((shared.get(name) or getattr(layer, name))(x) for name in names)

@@ -14,6 +14,7 @@ class Patched:
     rope: list[str] = field(default_factory=list)
     attention: list[str] = field(default_factory=list)
     mlp: list[str] = field(default_factory=list)
+    moe: list[str] = field(default_factory=list)
     loss: list[str] = field(default_factory=list)
     mixer: list[str] = field(default_factory=list)
     # For each switch, the layers that it could have served, and why it did not.
@@ -27,6 +28,7 @@ class Patched:
         others = {
             "attention layers": self.attention,
             "MLPs": self.mlp,
+            "blocks of experts": self.moe,
             "mixers": self.mixer,
             "fused loss": self.loss,
         }

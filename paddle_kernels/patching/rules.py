@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from paddle.nn import Layer
 
-from . import attention, families, loss, mamba, mask_builders, mlp, norms, residuals, rotary
+from . import attention, families, loss, mamba, mask_builders, mlp, moe, norms, residuals, rotary
 from .call import Call
 
 # The extensions that each switch needs.
@@ -16,6 +16,7 @@ EXTENSIONS = {
     "rope": ("fused_rope",),
     "attention": ("flash_attention", "gated"),
     "mlp": ("gated",),
+    "moe": ("moe",),
     "loss": ("loss",),
     "mixer": (),  # Its rule applies only where PaddleNLP has found them.
 }
@@ -61,6 +62,7 @@ LIBRARY_RULES = (
     LibraryRule("attention", families.ATTENTIONS, attention.apply, attention.obstacle),
     LibraryRule("attention", families.MASK_BUILDERS, mask_builders.apply, is_listed=False),
     LibraryRule("mlp", families.MLPS, mlp.apply, mlp.obstacle),
+    LibraryRule("moe", families.MOE_BLOCKS, moe.apply, moe.obstacle),
     LibraryRule("loss", families.LANGUAGE_MODELS, loss.apply, loss.obstacle),
     LibraryRule("mixer", families.MIXERS, mamba.apply, mamba.obstacle, mamba.apply_in_graph),
 )

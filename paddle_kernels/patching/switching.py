@@ -15,7 +15,7 @@ from .rules import EXTENSIONS, LIBRARY_RULES, Rule
 from .stock import STATE, has_own_forward, kind_of, kind_of_class, owner_of, switches_of
 
 # On by default, yet an install without their extensions must go on patching the rest.
-_OPTIONAL = ("attention", "mlp")
+_OPTIONAL = ("attention", "mlp", "moe")
 
 
 def patch(
@@ -26,6 +26,7 @@ def patch(
     rope: bool = True,
     attention: bool = True,
     mlp: bool = True,
+    moe: bool = True,
     loss: bool = False,
     rules: Sequence[Rule] = (),
 ) -> Patched:
@@ -38,8 +39,8 @@ def patch(
     layers = _layers_of("patch", model)
     if not isinstance(rules, Sequence) or not all(isinstance(rule, Rule) for rule in rules):
         raise TypeError(f"patch: rules must be a list of paddle_kernels.Rule, got {rules!r}")
-    wanted = zip(EXTENSIONS, (norm, residual_norm, rope, attention, mlp, loss, True), strict=True)
-    switches = [switch for switch, is_on in wanted if is_on]
+    wanted = norm, residual_norm, rope, attention, mlp, moe, loss, True
+    switches = [switch for switch, is_on in zip(EXTENSIONS, wanted, strict=True) if is_on]
     patched = Patched(next(filter(None, map(family_of, map(kind_of, layers.values()))), None))
     # Before any change, so that a missing extension leaves the model as it was.
     choices = [(n, c) for n, layer in layers.items() for c in _choices(layer, switches, rules)]

@@ -23,16 +23,18 @@ def exact_weight(weight: Any) -> NDArray[Any]:
     return values if weight.order is None else values[np.argsort(weight.order.numpy())]
 
 
+def activated(sums: Tensor, activation: str | None) -> Tensor:
+    if activation == "relu":
+        return sums * (sums > 0).astype(sums.dtype)
+    if activation == "gelu":
+        return sums * (1 + (sums / math.sqrt(2)).erf()) / 2
+    return sums * paddle.nn.functional.sigmoid(sums) if activation == "silu" else sums
+
+
 def weight_only_linear_ref(
     x: Tensor, weight: Any, bias: Tensor | None = None, activation: str | None = None
 ) -> Tensor:
     wide = widener(x)
     sums = paddle.matmul(wide(x), wide(paddle.to_tensor(exact_weight(weight), place=x.place)))
     sums = sums if bias is None else sums + wide(bias)
-    if activation == "relu":
-        sums = sums * (sums > 0).astype(sums.dtype)
-    elif activation == "gelu":
-        sums = sums * (1 + (sums / math.sqrt(2)).erf()) / 2
-    elif activation == "silu":
-        sums = sums * paddle.nn.functional.sigmoid(sums)
-    return as_dtype(sums, x.dtype)
+    return as_dtype(activated(sums, activation), x.dtype)

@@ -2,6 +2,7 @@
 
 from paddle import Tensor
 
+from .._activation import epilogue_code
 from .._runtime.amp import amp_dtype, as_dtype
 from .._runtime.arguments import public
 from .._runtime.loading import native
@@ -10,7 +11,6 @@ from .fields import check_format
 from .weight import QuantizedWeight
 
 _linear = KernelOperator("weight_only", "weight_only_linear")
-_ACTIVATIONS = (None, "relu", "gelu", "silu")  # As in ops/gemm/weight_only.h.
 
 
 @public
@@ -32,10 +32,7 @@ def weight_only_linear(
         raise TypeError(
             f"weight_only_linear: weight must be a QuantizedWeight, got {type(weight).__name__}"
         )
-    if activation not in _ACTIVATIONS:
-        raise ValueError(
-            f"weight_only_linear: activation must be relu, gelu, silu or None, got {activation!r}"
-        )
+    epilogue = epilogue_code("weight_only_linear", activation)
     if dtype := amp_dtype():
         x = as_dtype(x, dtype)
-    return _linear(x, bias, *weight.kernel_arguments(), _ACTIVATIONS.index(activation))[0]
+    return _linear(x, bias, *weight.kernel_arguments(), epilogue)[0]

@@ -101,6 +101,23 @@ def quantized_products(x, bias):
     )
 
 
+def routes(logits, bias):
+    options = {"scoring": "sigmoid", "normalize": True, "groups": 4, "top_groups": 2}
+    both = pk.moe_route(logits, 2), pk.moe_route(logits, 3, bias=bias, **options)
+    return [shares * (experts + 1).astype("float32") for experts, shares in both]
+
+
+def grouped_products(x, weights, bias):
+    ends = paddle.assign(np.array([2, 2, 6], "int32"))
+    return pk.grouped_matmul(x, weights, ends, bias, "gelu"), pk.grouped_matmul(x, weights, ends)
+
+
+def mixtures(x, shares, gate, up, down):
+    routed = x, ids() - 1, shares / 8
+    halves = paddle.concat([up, gate], -1)
+    return pk.moe_mlp(*routed, gate, up, down), pk.moe_mlp(*routed, halves, None, down, "relu")
+
+
 def under_the_former_name(*arguments):
     with mock.patch.object(bwd._native.flash_attn_bwd, "name", "flash_attn_bwd"):
         return bwd.flash_attn_bwd(*arguments)
@@ -133,6 +150,9 @@ DIFFERENTIABLE = {
     "paddle_kernels_gated_halves": (lambda x: (pk.swiglu(x), pk.geglu(x)), [ROWS]),
     "paddle_kernels_cross_entropy": (losses, [(2, 6, 4)]),
     "paddle_kernels_weight_only_linear": (quantized_products, [(2, 3, 40), (19,)]),
+    "paddle_kernels_moe_route": (routes, [ROWS, WIDTH]),
+    "paddle_kernels_grouped_matmul": (grouped_products, [(7, 8), (3, 8, 5), (3, 5)]),
+    "paddle_kernels_moe_mlp": (mixtures, [(2, 8), (2, 6), (3, 8, 4), (3, 8, 4), (3, 4, 8)]),
     "paddle_kernels_rope": (lambda t: rotations(t), [HEADS]),
     "paddle_kernels_rope_qk": (
         lambda *pair: [y for both in rotations(pair) for y in both],
