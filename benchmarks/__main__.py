@@ -33,6 +33,7 @@ FAMILIES = {
     "loss": "loss.rows",
     "step": "step.rows",
     "weight-only": "weight_only.rows",
+    "moe": "moe.rows",
 }
 
 

@@ -75,9 +75,22 @@ class Kernels:
         for key, value in fields.items():
             if isinstance(value, torch.Tensor) and kinds[key] is ctypes.c_void_p:
                 value = value.data_ptr()
+            elif value is not None and kinds[key] is self._types["pk_experts"]:
+                value = self._experts(value)
             elif isinstance(value, torch.Tensor):
                 strides = [s * (n > 1) for s, n in zip(value.stride(), value.shape, strict=True)]
                 value = kinds[key](value.data_ptr(), _DTYPES.index(value.dtype), (*strides,))
             if value is not None:
                 setattr(struct, key, value)
         return struct
+
+    def _experts(self, weights: Any) -> ctypes.Structure:
+        """From a stacked tensor, or from the fields of each quantised weight."""
+        if isinstance(weights, torch.Tensor):
+            return self._struct("pk_experts", {"stacked": weights})
+        pointers = ({"values": own["codes"], "scales": own["scales"]} for own in weights)
+        each = (self._types["pk_expert"] * len(weights))(
+            *(self._struct("pk_expert", own) for own in pointers)
+        )
+        form = {key: weights[0][key] for key in ("bits", "group_size")}
+        return self._struct("pk_experts", {"stacked": weights[0]["scales"], "each": each, **form})

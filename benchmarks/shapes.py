@@ -59,6 +59,10 @@ LOSS = ((8192, 4096, 128256), (16384, 1536, 151936), (8192, 2304, 256000))
 WEIGHT_ONLY = ((4096, 4096), (4096, 28672), (14336, 4096))
 WEIGHT_ONLY_TOKENS = (1, 16, 64, 256, 4096)
 
+# experts used x experts x hidden x intermediate
+MOE = ((2, 8, 4096, 14336), (6, 64, 2048, 1408), (8, 128, 2048, 768))
+MOE_TOKENS = (16, 8192)
+
 STEP_TOKENS = (1, 8192)
 STEP_LLAMA = {
     "hidden_size": 3072,

@@ -26,7 +26,7 @@ def _humming(weight: torch.Tensor, bits: int, group_size: int) -> Any:
     return layer
 
 
-def _quantized(
+def quantized(
     kernels: Kernels, weight: torch.Tensor, bits: int, group_size: int
 ) -> tuple[dict[str, Any], torch.Tensor]:
     """The fields that describe it, and its values in float64, which do not depend on the layout."""
@@ -43,7 +43,7 @@ def _quantized(
 
 def _rows(kernels: Kernels, with_peers: bool, shape: tuple[int, int], form: str) -> Iterator[Row]:
     weight = normal(*shape)
-    fields, exact = _quantized(kernels, weight, *_FORMS[form])
+    fields, exact = quantized(kernels, weight, *_FORMS[form])
     peers = {"cublas": partial(torch.matmul, other=weight)}
     peers = peers | {"humming": _humming(weight, *_FORMS[form])} if with_peers else {}
     for tokens in shapes.WEIGHT_ONLY_TOKENS:
