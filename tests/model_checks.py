@@ -37,6 +37,8 @@ def assert_same_passes(ours, plain, run, is_padded=False):
     for result in results:
         (result * paddle.to_tensor(weights)).sum().backward()
     actual, expected = map(take_gradients, (ours, plain))
+    for name in [name for name in actual if name not in expected and ".experts." in name]:
+        assert not actual.pop(name).numpy().any(), name  # An idle expert's is zeros, not None.
     assert expected and actual.keys() == expected.keys()
     for name, gradient in expected.items():
         if not name.endswith("k_proj.bias"):  # Without a rotation, this one is rounding alone.

@@ -70,7 +70,7 @@ def grouped_matmul_ref(
         rows = paddle.to_tensor(np.arange(*bounds[expert : expert + 2]), place=x.place)
         sums = _product(wide(x).index_select(rows), weights, expert)
         sums = sums if bias is None else sums + wide(bias)[expert]
-        y = paddle.index_add(y, rows, 0, activated(sums, activation))
+        y = y + paddle.scatter_nd(rows[:, None], activated(sums, activation), y.shape)
     return as_dtype(y, x.dtype)
 
 
@@ -95,7 +95,6 @@ def moe_mlp_ref(
         sums = _product(own, gate, expert)
         sums, factor = sums.chunk(2, -1) if up is None else (sums, _product(own, up, expert))
         results = _product(activated(sums, activation) * factor, down, expert)
-        y = paddle.index_add(
-            y, rows, 0, wide(shares).reshape([-1, 1]).index_select(places) * results
-        )
+        results = wide(shares).reshape([-1, 1]).index_select(places) * results
+        y = y + paddle.scatter_nd(rows[:, None], results, y.shape)
     return as_dtype(y.reshape(x.shape), x.dtype)
