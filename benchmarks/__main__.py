@@ -34,6 +34,9 @@ FAMILIES = {
     "step": "step.rows",
     "weight-only": "weight_only.rows",
     "moe": "moe.rows",
+    "fp8-cast": "fp8.cast_rows",
+    "fp8-gemm": "fp8.gemm_rows",
+    "fp8-linear": "fp8.linear_rows",
 }
 
 

@@ -20,7 +20,7 @@ _DTYPES = (
     torch.complex64,
     torch.int32,
     torch.int64,
-    torch.bool,
+    torch.uint8,
 )
 _NEEDS_WORKSPACE = -1
 
@@ -77,9 +77,12 @@ class Kernels:
                 value = value.data_ptr()
             elif value is not None and kinds[key] is self._types["pk_experts"]:
                 value = self._experts(value)
+            elif isinstance(value, dict):
+                value = self._struct(kinds[key].__name__, value)
             elif isinstance(value, torch.Tensor):
                 strides = [s * (n > 1) for s, n in zip(value.stride(), value.shape, strict=True)]
-                value = kinds[key](value.data_ptr(), _DTYPES.index(value.dtype), (*strides,))
+                dtype = _DTYPES.index(torch.uint8 if value.dtype == torch.bool else value.dtype)
+                value = kinds[key](value.data_ptr(), dtype, (*strides,))
             if value is not None:
                 setattr(struct, key, value)
         return struct

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from . import fp8 as fp8
     from ._runtime.loading import load as load
     from ._runtime.loading import register_operators as register_operators
     from .attention import flash_attention as flash_attention
@@ -127,6 +128,8 @@ __all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "fp8":
+        return import_module(".fp8", __name__)
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     globals()[name] = getattr(import_module(f".{_MODULES[name]}", __name__), name)

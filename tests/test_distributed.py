@@ -8,7 +8,7 @@ import paddle
 import pytest
 
 from paddle_kernels.builder.extensions import SOURCE_ROOT
-from tests import data_parallel, sharded, split_vocabulary
+from tests import data_parallel, sharded, shared_amax, split_vocabulary
 from tests.operators import EACH_CASE, changed, names, problem, trained
 
 
@@ -50,6 +50,10 @@ def test_norms_keep_their_rows_sharded(tmp_path):
 
 def test_loss_with_the_vocabulary_split(tmp_path):
     run_script(split_vocabulary, tmp_path, 2)
+
+
+def test_fp8_takes_the_greatest_amax_of_the_ranks(tmp_path):
+    run_script(shared_amax, tmp_path, 2)
 
 
 def test_two_processes_train_as_one_does(tmp_path):

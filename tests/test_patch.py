@@ -261,6 +261,7 @@ def test_missing_extensions(cpu, rng, ids, calls, monkeypatch):
     [
         ("fused_ln", "pk.patch(model)"),
         ("weight_only", "pk.quantize(model)"),
+        ("fp8", "pk.fp8.convert(model)"),
         ("moe", "pk.moe_route(paddle.ones([2, 8]), 2)"),
         ("causal_conv1d_cuda_pd", "import mamba_ssm_paddle.ops.causal_conv1d_interface"),
     ],

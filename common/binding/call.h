@@ -124,16 +124,20 @@ class Call {
   }
 
   void require_sm80(const char* name, const char* feature) const {
+    require_architecture(80, name, feature);
+  }
+
+  void require_architecture(int least, const char* name, const char* feature) const {
 #ifdef PADDLE_WITH_CUDA
-    if (!on_gpu() || has_sm80_) return;
+    if (!on_gpu() || known_architecture_ >= least) return;
     const int device = place_.GetDeviceId();
     int major = 0, minor = 0;
     raise_on_failure(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
     raise_on_failure(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device));
-    require(major >= 8 && newest_architecture() >= 80, name, " is ", feature,
-            ", which needs sm_80 or newer; this GPU is sm_", major, minor,
+    require(10 * major + minor >= least && newest_architecture() >= least, name, " is ", feature,
+            ", which needs sm_", least, " or newer; this GPU is sm_", major, minor,
             " and the kernels were built for sm_", newest_architecture());
-    has_sm80_ = true;
+    known_architecture_ = least;
 #endif
   }
 
@@ -229,7 +233,7 @@ class Call {
   phi::Place place_;
   void* stream_ = nullptr;
   int previous_device_ = 0;
-  mutable bool has_sm80_ = false;  // Once it has been checked.
+  mutable int known_architecture_ = 0;  // The GPU and the build have at least this.
   std::optional<Written> written_;
 };
 

@@ -8,6 +8,13 @@
 
 namespace pk::cuda {
 
+template <typename T>
+struct MmaAtom;
+template <>
+struct MmaAtom<Half> : cute::SM80_16x8x16_F32F16F16F32_TN {};
+template <>
+struct MmaAtom<BFloat16> : cute::SM80_16x8x16_F32BF16BF16F32_TN {};
+
 // One warp's rectangle of a kRows x kColumns product: kRowTiles times 16 rows, by kWidth columns.
 template <int kRows, int kColumns, int kWarps,
           int kRowTiles_ = (kRows * kColumns / kWarps >= 1024 ? 2 : 1)>
@@ -20,6 +27,19 @@ struct WarpTile {
     return (threadIdx.x / kWarp / (kColumns / kWidth) * kRowTiles + row_tile) * kMmaRows;
   }
   __device__ static int column() { return threadIdx.x / kWarp % (kColumns / kWidth) * kWidth; }
+
+  // Calls body(row tile, index, row, column) for each of this thread's sums.
+  template <typename Body>
+  __device__ static void for_each(const Body& body) {
+#pragma unroll
+    for (int row_tile = 0; row_tile < kRowTiles; ++row_tile) {
+#pragma unroll
+      for (int i = 0; i < kWidth / 2; ++i) {
+        body(row_tile, i, row(row_tile) + lane() / 4 + i / 2 % 2 * 8,
+             column() + i / 4 * 8 + lane() % 4 * 2 + i % 2);
+      }
+    }
+  }
 
   // Adds a b^T. An operand's inner dimension is along its rows, or if transposed down its columns.
   template <typename T, int kInner, bool kTransposedA, bool kTransposedB, typename A, typename B>
@@ -67,8 +87,6 @@ struct WarpTile {
   // For 16 of the inner dimension.
   template <typename T, bool kTransposedB, typename B>
   __device__ void add_step(const uint32_t (&x)[kRowTiles][4], B& b, int inner) {
-    using Atom = std::conditional_t<std::is_same_v<T, Half>, cute::SM80_16x8x16_F32F16F16F32_TN,
-                                    cute::SM80_16x8x16_F32BF16BF16F32_TN>;
     const int within = lane() % 8, second = lane() / 8 % 2 * 8, third = lane() / 16 * 8;
     const unsigned own = kTransposedB ? b.offset(within + second, column() + third)
                                       : b.offset(column() + within + third, second);
@@ -80,8 +98,8 @@ struct WarpTile {
       for (int i = 0; i < 2 * kRowTiles; ++i) {
         const uint32_t *left = x[i / 2], *right = y + i % 2 * 2;
         float* d = sums[i / 2] + first / 2 + i % 2 * 4;
-        Atom::fma(d[0], d[1], d[2], d[3], left[0], left[1], left[2], left[3], right[0], right[1],
-                  d[0], d[1], d[2], d[3]);
+        MmaAtom<T>::fma(d[0], d[1], d[2], d[3], left[0], left[1], left[2], left[3], right[0],
+                        right[1], d[0], d[1], d[2], d[3]);
       }
     }
   }

@@ -1,34 +1,12 @@
-// What the steps of routing.h, grouped.h and mlp.h run on, for the GPU. After a launch has failed,
-// no other is made.
+// What the steps of routing.h, grouped.h and mlp.h run on, for the GPU.
 #pragma once
 
 #include <algorithm>
 
-#include "common/cuda/launch.cuh"
+#include "common/cuda/loops.cuh"
 #include "ops/moe/products.h"
 
 namespace pk::moe {
-
-// A warp for each row.
-template <typename Terms, typename Store>
-__global__ void sum_rows_kernel(int64_t rows, int64_t columns, Terms terms_of, Store store) {
-  const int64_t row = cuda::global_thread() / cuda::kWarp;
-  if (row >= rows) return;
-  const auto term = terms_of(row);
-  float total = 0;
-  for (int64_t column = cuda::lane(); column < columns; column += cuda::kWarp)
-    total += term(column);
-  total = cuda::sum_lanes(total);
-  if (cuda::lane() == 0) store(row, total);
-}
-
-template <typename Body>
-struct ByElement {
-  int64_t columns;
-  Body body;
-
-  __device__ void operator()(int64_t index) const { body(index / columns, index % columns); }
-};
 
 // Part of a table of experts. It travels as a kernel's argument, which a CUDA graph records, and
 // must fit in 4 KB.
@@ -40,14 +18,11 @@ struct TablePart {
   __device__ void operator()(int64_t index) const { to[index] = from[index]; }
 };
 
-class Gpu {
+class Gpu : public cuda::Loops {
  public:
   static constexpr bool kMultipliesElements = true;
 
-  explicit Gpu(pk_launch* launch) : workspace(launch), launch_(launch) {}
-
-  Workspace workspace;
-  int status = PK_OK;
+  using Loops::Loops;
 
   void admit(Matrices& m) {
     if (!m.each) return;
@@ -74,25 +49,6 @@ class Gpu {
   void run(const RowProduct& product);
   void run(const WeightGradient& gradient);
 
-  template <typename Body>
-  void for_each(int64_t count, int64_t, const Body& body) {
-    if (status == PK_OK) status = cuda::for_each(count, launch_, body);
-  }
-
-  template <typename Body>
-  void for_rows(int64_t rows, int64_t columns, const Body& body) {
-    for_each(rows * columns, 0, ByElement<Body>{columns, body});
-  }
-
-  template <typename Terms, typename Store>
-  void sum_rows(int64_t rows, int64_t columns, const Terms& terms_of, const Store& store) {
-    constexpr int kWarps = 4;
-    if (status != PK_OK) return;
-    status =
-        cuda::launch(sum_rows_kernel<Terms, Store>, {ceil_div(rows, kWarps), kWarps * cuda::kWarp},
-                     launch_, rows, columns, terms_of, store);
-  }
-
  private:
   struct Table {
     const pk_expert* on_host;
@@ -100,7 +56,6 @@ class Gpu {
     int64_t count;
   };
 
-  pk_launch* launch_;
   int64_t dtype_ = 0;
   Table tables_[6] = {};  // An MLP's three weights, and their gradients.
   int table_count_ = 0;

@@ -178,7 +178,7 @@ void Cpu::run_quantized(const RowProduct& p) {
       product.y = {i ? second : quantized_sums_, PK_FLOAT32, {pitch, 1}};
       status = pk_weight_only_forward_cpu(&product, &quantized_launch_);
     }
-    in_parallel(tile.count, p.columns / 4, [&](int64_t i) {
+    for_whole_rows(tile.count, p.columns / 4, [&](int64_t i) {
       finish_row(p, tile.expert, tile.first + i, {0, p.columns}, quantized_sums_ + i * pitch,
                  second + i * pitch);
     });

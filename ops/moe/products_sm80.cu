@@ -93,19 +93,6 @@ __device__ void multiply(Sums (&sums)[2], int64_t inner, const Fill& fill) {
   }
 }
 
-// Calls body(row, column, the first panel's sum, the second's) for each of this thread's elements.
-template <typename Body>
-__device__ void for_each_sum(const Sums (&sums)[2], const Body& body) {
-#pragma unroll
-  for (int tile = 0; tile < Sums::kRowTiles; ++tile) {
-#pragma unroll
-    for (int i = 0; i < Sums::kWidth / 2; ++i) {
-      body(Sums::row(tile) + lane() / 4 + i / 2 % 2 * 8, i / 4 * 8 + lane() % 4 * 2 + i % 2,
-           sums[0].sums[tile][i], sums[1].sums[tile][i]);
-    }
-  }
-}
-
 PK_INLINE int columns_per_block(const RowProduct& p) {
   return p.epilogue == Epilogue::kGated ? kPanel : 2 * kPanel;
 }
@@ -140,7 +127,8 @@ __global__ __launch_bounds__(kThreads) void rows_kernel(const __grid_constant__ 
       }
     }
   });
-  for_each_sum(sums, [&](int row, int column, float sum, float second) {
+  Sums::for_each([&](int part, int i, int row, int column) {
+    const float sum = sums[0].sums[part][i], second = sums[1].sums[part][i];
     if (row >= tile.count) return;
     finish(p, tile.expert, tile.first + row, first + column, sum, second);
     if (!is_gated) finish(p, tile.expert, tile.first + row, first + kPanel + column, second, 0);
@@ -162,7 +150,8 @@ __global__ __launch_bounds__(kThreads) void weights_kernel(
            output + panel * kPanel);
   });
   const pk_tensor out = p.out.dense(expert);
-  for_each_sum(sums, [&](int row, int column, float sum, float second) {
+  Sums::for_each([&](int part, int i, int row, int column) {
+    const float sum = sums[0].sums[part][i], second = sums[1].sums[part][i];
     if (input + row >= p.inputs) return;
     if (output + column < p.outputs) write(sum, out, input + row, output + column);
     if (output + kPanel + column < p.outputs)
@@ -180,7 +169,7 @@ void Gpu::run(const RowProduct& p) {
   status = dispatch_among<Half, BFloat16>(dtype_, [&](auto type) {
     using T = decltype(type);
     return launch(p.transposes_right ? rows_kernel<T, true> : rows_kernel<T, false>,
-                  {blocks, kThreads, kSharedBytes}, launch_, p);
+                  {blocks, kThreads, kSharedBytes}, context, p);
   });
 }
 
@@ -189,7 +178,7 @@ void Gpu::run(const WeightGradient& p) {
   const int64_t blocks =
       p.schedule.experts * ceil_div(p.inputs, kTileRows) * ceil_div(p.outputs, 2 * kPanel);
   status = dispatch_among<Half, BFloat16>(dtype_, [&](auto type) {
-    return launch(weights_kernel<decltype(type)>, {blocks, kThreads, kSharedBytes}, launch_, p);
+    return launch(weights_kernel<decltype(type)>, {blocks, kThreads, kSharedBytes}, context, p);
   });
 }
 

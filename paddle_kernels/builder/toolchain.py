@@ -18,6 +18,7 @@ DEFAULT_ARCHITECTURES = (75, 80, 90)
 _FEATURES = {
     "WGMMA": (12.0, range(90, 91), "the attention kernels for Hopper"),
     "CLUSTERS": (12.1, range(90, 999), "clusters in wide norms and bulk prefetch in the softmax"),
+    "FP8": (12.4, range(89, 999), "products in FP8"),
 }
 _NVCC_FLAGS = "--extended-lambda --expt-relaxed-constexpr -Xcompiler=-fPIC,-fvisibility=hidden"
 _NVCC_FLAGS += " -diag-suppress=128,177"  # Code that only some of a template's instances use.

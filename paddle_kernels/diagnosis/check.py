@@ -23,6 +23,9 @@ def check(device: str, statuses: Sequence[dict[str, Any]]) -> bool:
         if missing := [name for name in case.extensions if not installed_folder(name)]:
             print(f"{case.name:<32} skipped: {missing[0]} is not installed")
             continue
+        if "fp8" in case.extensions and device != "cpu" and not _has_fp8(statuses):
+            print(f"{case.name:<32} skipped: this GPU, or this build, has no FP8")
+            continue
         served = ["float32"] if case.uses_paddles_kernels else dtypes[case.extensions[0]]
         try:
             errors = {dtype: _error(case, device, dtype) for dtype in served or _BOUNDS}
@@ -35,6 +38,12 @@ def check(device: str, statuses: Sequence[dict[str, Any]]) -> bool:
         print(f"{case.name:<32} {'ok' if passed else 'FAILED':<7} {details}", flush=True)
     print(f"{sum(outcomes)} of {len(outcomes)} operators agree with their references on {device}")
     return bool(outcomes) and all(outcomes)
+
+
+def _has_fp8(statuses: Sequence[dict[str, Any]]) -> bool:
+    """Many GPUs and toolkits in use are too old for it, which is no fault of the install."""
+    status = next(status for status in statuses if status["name"] == "fp8")
+    return bool(status["dtypes"].get("gpu")) and not any("FP8" in x for x in status["left_out"])
 
 
 def _error(case: Case, device: str, dtype: str) -> float:

@@ -15,6 +15,12 @@ _FORMERS = r"paddleformers\.(transformers\.llama\.modeling|nn\.(norm|mlp|lm_head
 _FLOATS = (paddle.float32, paddle.float16, paddle.bfloat16)
 
 
+def layers_of(op: str, model: Layer) -> dict[str, Layer]:
+    if not isinstance(model, Layer):
+        raise TypeError(f"{op}: model must be a paddle.nn.Layer, got {type(model).__name__}")
+    return dict(model.named_sublayers(include_self=True))
+
+
 def is_stock(function: Any) -> bool:
     """Goes by its globals, since `functools.wraps` copies a function's module and name."""
     return getattr(function, "__globals__", {}).get("__name__", "").startswith(_LIBRARIES)

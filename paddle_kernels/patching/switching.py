@@ -12,7 +12,7 @@ from .dispatch import Switched
 from .families import TESTED_VERSIONS, family_of
 from .report import Patched
 from .rules import EXTENSIONS, LIBRARY_RULES, Rule
-from .stock import STATE, has_own_forward, kind_of, kind_of_class, owner_of, switches_of
+from .stock import STATE, has_own_forward, kind_of, kind_of_class, layers_of, owner_of, switches_of
 
 # On by default, yet an install without their extensions must go on patching the rest.
 _OPTIONAL = ("attention", "mlp", "moe")
@@ -36,7 +36,7 @@ def patch(
     under `no_grad`. `rules` serve classes of your own. A model that is not known gets its
     `paddle.nn.LayerNorm` layers switched, and a warning.
     """
-    layers = _layers_of("patch", model)
+    layers = layers_of("patch", model)
     if not isinstance(rules, Sequence) or not all(isinstance(rule, Rule) for rule in rules):
         raise TypeError(f"patch: rules must be a list of paddle_kernels.Rule, got {rules!r}")
     wanted = norm, residual_norm, rope, attention, mlp, moe, loss, True
@@ -67,14 +67,8 @@ def patch(
 
 def unpatch(model: Layer) -> None:
     """Gives every layer that `patch` has switched its own code again."""
-    for layer in _layers_of("unpatch", model).values():
+    for layer in layers_of("unpatch", model).values():
         vars(layer).pop(STATE, None)
-
-
-def _layers_of(op: str, model: Layer) -> dict[str, Layer]:
-    if not isinstance(model, Layer):
-        raise TypeError(f"{op}: model must be a paddle.nn.Layer, got {type(model).__name__}")
-    return dict(model.named_sublayers(include_self=True))
 
 
 class _Choice(NamedTuple):

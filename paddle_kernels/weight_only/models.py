@@ -1,6 +1,5 @@
 """Quantising a whole model, and loading one."""
 
-from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,14 +9,12 @@ from paddle import Tensor
 from paddle.hapi.progressbar import ProgressBar
 from paddle.nn import Layer, Linear
 
-from ..patching.stock import is_plain_linear, is_servable
+from ..patching.linears import SKIPPED, layer_at, obstacles, summary_of
+from ..patching.stock import layers_of
 from .fields import check_format
 from .functions import quantize_weight
 from .layer import QuantizedLinear
 from .weight import QuantizedWeight
-
-# Heads, routers, and the two small layers whose weights Mamba's fast path reads.
-SKIPPED = ("lm_head", "score", "gate", "router", "shared_expert_gate", "x_proj", "dt_proj")
 
 
 @dataclass
@@ -30,8 +27,7 @@ class Quantized:
 
     def __str__(self) -> str:
         summary = f"{len(self.layers)} layers quantised, {self.bytes_saved / 1e6:.1f} MB saved"
-        counts = Counter(self.left_alone.values())
-        return summary + "".join(f"\n  {n} left alone: {reason}" for reason, n in counts.items())
+        return summary + summary_of(self.left_alone)
 
 
 def quantize(
@@ -48,14 +44,13 @@ def quantize(
     `skip` holds names, such as "down_proj" or "layers.0", of layers to leave with all within them.
     """
     check_format("quantize", bits, group_size)
-    if isinstance(skip, str):
-        raise TypeError(f"quantize: skip must be a list of names, got {skip!r}")
-    result, names = Quantized(), _names_to_quantize(model, skip)
+    result, names = Quantized(), obstacles("quantize", model, skip, also=QuantizedLinear)
+    names = {n: r for n, r in names.items() if not isinstance(layer_at(model, n), QuantizedLinear)}
     result.left_alone = {name: reason for name, reason in names.items() if reason}
     result.layers = [name for name, reason in names.items() if not reason]
     bar = ProgressBar(len(result.layers) or None, verbose=int(progress))
     for count, name in enumerate(result.layers, 1):
-        linear = _layer_at(model, name)
+        linear = layer_at(model, name)
         weight = quantize_weight(linear.weight.detach(), bits, group_size, zero_point)
         result.bytes_saved += _bytes(linear.weight) - sum(map(_bytes, weight.tensors().values()))
         _replace(model, name, weight)
@@ -68,7 +63,7 @@ def load_quantized(model: Layer, state_dict: Mapping[str, Any]) -> None:
 
     If anything is missing or does not fit, it raises and the model stays as it was.
     """
-    layers = _layers_of("load_quantized", model)
+    layers = layers_of("load_quantized", model)
     weights, rest, expected = {}, dict(state_dict), dict(model.state_dict())
     for name, layer in layers.items():
         if not name or not {f"{name}.format", f"{name}.codes"} & rest.keys():
@@ -100,47 +95,13 @@ def load_quantized(model: Layer, state_dict: Mapping[str, Any]) -> None:
         for key, value in rest.items():
             expected[key].set_value(paddle.to_tensor(value).astype(expected[key].dtype))
     for name, weight in weights.items():
-        old = next(iter(_layer_at(model, name).state_dict().values()))
+        old = next(iter(layer_at(model, name).state_dict().values()))
         _replace(model, name, weight.copied_to(old.place))
-
-
-def _layers_of(op: str, model: Layer) -> dict[str, Layer]:
-    if not isinstance(model, Layer):
-        raise TypeError(f"{op}: model must be a paddle.nn.Layer, got {type(model).__name__}")
-    return dict(model.named_sublayers(include_self=True))
-
-
-def _names_to_quantize(model: Layer, skip: Collection[str]) -> dict[str, str | None]:
-    """Each linear layer's name, with any reason to leave it. It holds no layer."""
-    layers = _layers_of("quantize", model)
-    uses = Counter(id(child) for layer in layers.values() for child in layer._sub_layers.values())
-    uses.update(id(p) for layer in layers.values() for p in layer._parameters.values())
-
-    def obstacle(name: str, layer: Layer) -> str | None:
-        if any(f".{skipped}." in f".{name}." for skipped in skip):
-            return "it is in skip"
-        if not name or not is_plain_linear(layer):
-            return "it is the model itself, is not Paddle's plain Linear, or has a hook"
-        if uses[id(layer)] > 1 or uses[id(layer.weight)] > 1:
-            return "its weight is shared"
-        return None if is_servable(layer.weight) else "its weight is not fp32, fp16 or bf16"
-
-    def is_linear(layer: Layer) -> bool:
-        is_named = "Linear" in type(layer).__name__ and not isinstance(layer, QuantizedLinear)
-        return is_named or isinstance(layer, Linear)
-
-    return {name: obstacle(name, layer) for name, layer in layers.items() if is_linear(layer)}
-
-
-def _layer_at(model: Layer, name: str) -> Layer:
-    for part in filter(None, name.split(".")):
-        model = model._sub_layers[part]
-    return model
 
 
 def _replace(model: Layer, name: str, weight: QuantizedWeight) -> None:
     path, _, last = name.rpartition(".")
-    siblings = _layer_at(model, path)._sub_layers
+    siblings = layer_at(model, path)._sub_layers
     old = siblings[last]
     siblings[last] = QuantizedLinear(weight, old.bias, vars(old).get("activation"))
     siblings[last].training = old.training

@@ -118,6 +118,10 @@ def mixtures(x, shares, gate, up, down):
     return pk.moe_mlp(*routed, gate, up, down), pk.moe_mlp(*routed, halves, None, down, "relu")
 
 
+def fp8_products(x, weight, bias):
+    return pk.fp8.linear(x, weight, bias), pk.fp8.linear(x, weight, recipe="blockwise")
+
+
 def under_the_former_name(*arguments):
     with mock.patch.object(bwd._native.flash_attn_bwd, "name", "flash_attn_bwd"):
         return bwd.flash_attn_bwd(*arguments)
@@ -153,6 +157,7 @@ DIFFERENTIABLE = {
     "paddle_kernels_moe_route": (routes, [ROWS, WIDTH]),
     "paddle_kernels_grouped_matmul": (grouped_products, [(7, 8), (3, 8, 5), (3, 5)]),
     "paddle_kernels_moe_mlp": (mixtures, [(2, 8), (2, 6), (3, 8, 4), (3, 8, 4), (3, 4, 8)]),
+    "paddle_kernels_fp8_linear": (fp8_products, [ROWS, (8, 5), (5,)]),
     "paddle_kernels_rope": (lambda t: rotations(t), [HEADS]),
     "paddle_kernels_rope_qk": (
         lambda *pair: [y for both in rotations(pair) for y in both],
@@ -177,6 +182,11 @@ LAYERS = {
     "LayerNorm-without-bias": lambda: pk.LayerNorm(8, bias_attr=False),
     "QuantizedLinear-4": lambda: pk.QuantizedLinear(quantized_weight(4, 32), paddle.zeros([19])),
     "QuantizedLinear-8": lambda: pk.QuantizedLinear(quantized_weight(8, None)),
+    "fp8-Linear": lambda: pk.fp8.Linear(8, 5, recipe="delayed", history_length=4),
+    "fp8-LayerNormLinear": lambda: pk.fp8.LayerNormLinear(8, 5, recipe="blockwise"),
+    "fp8-LayerNormMLP": lambda: pk.fp8.LayerNormMLP(
+        8, 6, activation="swiglu", recipe="delayed", history_length=4
+    ),
 }
 
 
@@ -220,8 +230,10 @@ def save_layer(path, layer, rng):
     for parameter in layer.parameters():
         parameter.set_value(rng.standard_normal(parameter.shape, "float32"))
     x = rng.standard_normal((3, 40) if isinstance(layer, pk.QuantizedLinear) else ROWS, "float32")
-    np.savez(path, x=x, y=layer(paddle.to_tensor(x)).numpy())
+    if "fp8" in path.name:  # Gives it a history, of larger inputs than this one.
+        layer(paddle.to_tensor(3 * x)).sum().backward()
     paddle.save(layer.state_dict(), f"{path}.pdparams")
+    np.savez(path, x=x, y=layer(paddle.to_tensor(x)).numpy())
 
 
 @mock.patch("traceback.extract_stack", list)  # Or Paddle 2.6 stores this machine's paths.

@@ -1,0 +1,124 @@
+"""Layers whose products are in FP8. Weights are (inputs, outputs), as in Paddle's own."""
+
+from typing import Any, TypeAlias
+
+import paddle
+from paddle import ParamAttr, Tensor
+from paddle.nn import Layer, functional
+from paddle.nn.initializer import Constant
+
+import paddle_kernels
+
+from .quantized import index_among
+from .state import Product
+
+HISTORY_LENGTH = 1024
+Attribute: TypeAlias = ParamAttr | bool | None
+
+
+class Linear(paddle.nn.Linear):
+    """With `group`, delayed scaling takes the greatest amax of those ranks."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        weight_attr: Attribute = None,
+        bias_attr: Attribute = None,
+        name: str | None = None,
+        *,
+        recipe: str = "current",
+        history_length: int = HISTORY_LENGTH,
+        group: Any = None,
+    ) -> None:
+        super().__init__(in_features, out_features, weight_attr, bias_attr, name)
+        self.fp8 = Product(recipe, history_length, group, self.weight.place)
+
+    def forward(self, input: Tensor, is_first_microbatch: bool | None = None) -> Tensor:
+        return self.fp8.linear(input, self.weight, self.bias, is_first_microbatch)
+
+
+class _AfterNorm(Layer):
+    def __init__(self, width: int, eps: float, normalization: str, zero_centered: bool) -> None:
+        super().__init__()
+        is_rms = index_among("fp8", "normalization", normalization, ("LayerNorm", "RMSNorm"))
+        self.eps, self.weight_offset = eps, float(zero_centered)
+        ones = Constant(1 - self.weight_offset)
+        self.ln_weight = self._parameter([width], ParamAttr(initializer=ones))
+        self.ln_bias = self._parameter([width], False if is_rms else None, is_bias=True)
+
+    def _parameter(self, shape: list[int], attribute: Attribute, is_bias: bool = False) -> Tensor:
+        return self.create_parameter(shape, attribute, paddle.get_default_dtype(), is_bias)
+
+    def _normalized(self, x: Tensor) -> Tensor:
+        options: dict[str, Any] = {"epsilon": self.eps, "weight_offset": self.weight_offset}
+        if self.ln_bias is None:
+            return paddle_kernels.rms_norm(x, self.ln_weight, **options)
+        return paddle_kernels.layer_norm(x, self.ln_weight, self.ln_bias, **options)
+
+
+class LayerNormLinear(_AfterNorm):
+    """A norm and a `Linear`, whose keywords it takes."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        eps: float = 1e-5,
+        weight_attr: Attribute = None,
+        bias_attr: Attribute = None,
+        normalization: str = "LayerNorm",
+        return_layernorm_output: bool = False,
+        zero_centered_gamma: bool = False,
+        *,
+        recipe: str = "current",
+        history_length: int = HISTORY_LENGTH,
+        group: Any = None,
+    ) -> None:
+        super().__init__(in_features, eps, normalization, zero_centered_gamma)
+        self.return_layernorm_output = return_layernorm_output
+        self.weight = self._parameter([in_features, out_features], weight_attr)
+        self.bias = self._parameter([out_features], bias_attr, is_bias=True)
+        self.fp8 = Product(recipe, history_length, group, self.weight.place)
+
+    def forward(self, x: Tensor, is_first_microbatch: bool | None = None) -> Any:
+        normalized = self._normalized(x)
+        y = self.fp8.linear(normalized, self.weight, self.bias, is_first_microbatch)
+        return (y, normalized) if self.return_layernorm_output else y
+
+
+class LayerNormMLP(_AfterNorm):
+    """A norm, a `Linear`, the activation and another. For "swiglu", gate precedes up."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        ffn_hidden_size: int,
+        eps: float = 1e-5,
+        weight_attr: Attribute = None,
+        bias_attr: Attribute = None,
+        normalization: str = "LayerNorm",
+        activation: str = "gelu",
+        return_layernorm_output: bool = False,
+        zero_centered_gamma: bool = False,
+        *,
+        recipe: str = "current",
+        history_length: int = HISTORY_LENGTH,
+        group: Any = None,
+    ) -> None:
+        super().__init__(hidden_size, eps, normalization, zero_centered_gamma)
+        halves = 1 + index_among("fp8.LayerNormMLP", "activation", activation, ("gelu", "swiglu"))
+        self.activation, self.return_layernorm_output = activation, return_layernorm_output
+        self.fc1_weight = self._parameter([hidden_size, halves * ffn_hidden_size], weight_attr)
+        self.fc1_bias = self._parameter([halves * ffn_hidden_size], bias_attr, is_bias=True)
+        self.fc2_weight = self._parameter([ffn_hidden_size, hidden_size], weight_attr)
+        self.fc2_bias = self._parameter([hidden_size], bias_attr, is_bias=True)
+        self.fc1_fp8 = Product(recipe, history_length, group, self.ln_weight.place)
+        self.fc2_fp8 = Product(recipe, history_length, group, self.ln_weight.place)
+
+    def forward(self, x: Tensor, is_first_microbatch: bool | None = None) -> Any:
+        normalized = self._normalized(x)
+        sums = self.fc1_fp8.linear(normalized, self.fc1_weight, self.fc1_bias, is_first_microbatch)
+        hidden = functional.gelu(sums) if self.activation == "gelu" else paddle_kernels.swiglu(sums)
+        y = self.fc2_fp8.linear(hidden, self.fc2_weight, self.fc2_bias, is_first_microbatch)
+        return (y, normalized) if self.return_layernorm_output else y
