@@ -15,6 +15,7 @@ FAMILIES = {
     "norm-variants": "norm.variant_rows",
     "conv": "conv.rows",
     "sweep": "sweep.rows",
+    "small": "small.rows",
     "decode": "decode.rows",
     "scan": "scan.rows",
     "scan-variants": "scan.variant_rows",

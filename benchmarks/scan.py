@@ -35,7 +35,7 @@ def _timed(op: str, problem: Problem, layout: str, ours: Run, peer: Run | None) 
     yield measure((op, "bwd", problem.shape, layout), ours.backward, None, backwards, dtype)
 
 
-def _case(
+def case(
     kernels: Kernels, op: str, problem: Problem, with_peers: bool, layouts: Sequence[str]
 ) -> Iterator[Row]:
     exact, peer = problem.exact(), problem.mamba_ssm() if with_peers else None
@@ -49,17 +49,17 @@ def rows(kernels: Kernels, with_peers: bool) -> Iterator[Row]:
     torch.manual_seed(0)
     for shape in shapes.SCAN:
         problem = Problem(shape, Variant())
-        yield from _case(kernels, "selective_scan", problem, with_peers, shapes.LAYOUTS)
+        yield from case(kernels, "selective_scan", problem, with_peers, shapes.LAYOUTS)
 
 
 def variant_rows(kernels: Kernels, with_peers: bool) -> Iterator[Row]:
     torch.manual_seed(0)
     layout = shapes.LAYOUTS[0]
     for name, variant in _VARIANTS.items():
-        yield from _case(kernels, name, Problem(_VARIANT_SHAPE, variant), with_peers, [layout])
+        yield from case(kernels, name, Problem(_VARIANT_SHAPE, variant), with_peers, [layout])
     for length in _LENGTHS:
         problem = Problem((1, _VARIANT_SHAPE[1], length), Variant())
-        yield from _case(kernels, "long", problem, with_peers, [layout])
+        yield from case(kernels, "long", problem, with_peers, [layout])
 
     problem = Problem(_VARIANT_SHAPE, Variant())
     starts = torch.rand(_VARIANT_SHAPE[::2], device="cuda") < 1 / 200

@@ -1,5 +1,7 @@
 """The benchmark's shapes."""
 
+from itertools import product
+
 LAYOUTS = ("channel-first", "channel-last")
 
 # rows x width
@@ -84,6 +86,9 @@ _WIDTHS = (64, 128, 256, 512, 1000, 2048, 4097, 8192, 12800, 16384, 32768, 65536
 NORM_SWEEP = tuple((_ELEMENTS // width, width) for width in _WIDTHS)
 _LENGTHS = (49, 64, 197, 256, 1023, 2048, 4099, 16384, 65536)
 CONV_SWEEP = tuple((_ELEMENTS // 1024 // length, 1024, length) for length in _LENGTHS)
+
+# batch x channels x length
+SMALL = tuple(product((1, 4), (768, 1536, 5120, 8192), (16, 128, 512, 2048, 4096)))
 
 # rows x width, or batch x channels
 DECODE = ((1, 4096), (8, 4096), (64, 4096), (1, 1536), (64, 8192))

@@ -18,11 +18,15 @@ if TYPE_CHECKING:
     from .loss import cross_entropy as cross_entropy
     from .loss import linear_cross_entropy as linear_cross_entropy
     from .mamba import mamba_inner_fn as mamba_inner_fn
+    from .mamba2 import Mamba2 as Mamba2
+    from .mamba2 import mamba_chunk_scan_combined as mamba_chunk_scan_combined
+    from .mamba2 import mamba_split_conv1d_scan_combined as mamba_split_conv1d_scan_combined
     from .moe import grouped_matmul as grouped_matmul
     from .moe import moe_mlp as moe_mlp
     from .moe import moe_route as moe_route
     from .norm import layer_norm as layer_norm
     from .norm import rms_norm as rms_norm
+    from .norm import rmsnorm_fn as rmsnorm_fn
     from .patching import Patched as Patched
     from .patching import Rule as Rule
     from .patching import patch as patch
@@ -40,6 +44,10 @@ if TYPE_CHECKING:
     from .reference.gated import swiglu_ref as swiglu_ref
     from .reference.loss import cross_entropy_ref as cross_entropy_ref
     from .reference.loss import linear_cross_entropy_ref as linear_cross_entropy_ref
+    from .reference.mamba2 import mamba_chunk_scan_combined_ref as mamba_chunk_scan_combined_ref
+    from .reference.mamba2 import (
+        mamba_split_conv1d_scan_combined_ref as mamba_split_conv1d_scan_combined_ref,
+    )
     from .reference.moe import grouped_matmul_ref as grouped_matmul_ref
     from .reference.moe import moe_mlp_ref as moe_mlp_ref
     from .reference.moe import moe_route_ref as moe_route_ref
@@ -69,6 +77,7 @@ __version__ = "0.1.0"
 _MODULES = {
     "rms_norm": "norm",
     "layer_norm": "norm",
+    "rmsnorm_fn": "norm",
     "RMSNorm": "layers",
     "LayerNorm": "layers",
     "causal_conv1d_fn": "conv",
@@ -76,6 +85,9 @@ _MODULES = {
     "selective_scan_fn": "scan",
     "selective_state_update": "scan",
     "mamba_inner_fn": "mamba",
+    "mamba_chunk_scan_combined": "mamba2",
+    "mamba_split_conv1d_scan_combined": "mamba2",
+    "Mamba2": "mamba2",
     "flash_attention": "attention",
     "flash_attention_varlen": "attention",
     "scaled_masked_softmax": "softmax",
@@ -109,6 +121,8 @@ _MODULES = {
     "selective_scan_ref": "reference",
     "selective_state_update_ref": "reference",
     "mamba_inner_ref": "reference",
+    "mamba_chunk_scan_combined_ref": "reference.mamba2",
+    "mamba_split_conv1d_scan_combined_ref": "reference.mamba2",
     "flash_attention_ref": "reference.flash_attention",
     "flash_attention_varlen_ref": "reference.flash_attention",
     "scaled_masked_softmax_ref": "reference.softmax",

@@ -67,6 +67,25 @@ def layer_norm(
     return y if residual is None else (y, total)
 
 
+@public
+def rmsnorm_fn(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    z: Tensor | None = None,
+    eps: float = 1e-6,
+    group_size: int | None = None,
+    norm_before_gate: bool = True,
+) -> Tensor:
+    """`rms_norm` with mamba-ssm's arguments, a bias, and a result in x's dtype."""
+    dtype = x.dtype if weight.dtype == x.dtype else paddle.float32
+    y, _ = _norm(
+        x, as_dtype(weight, dtype), as_dtype(bias, dtype), None, z,
+        False, eps, 0.0, group_size, norm_before_gate, False,
+    )  # fmt: skip
+    return as_dtype(y, x.dtype)
+
+
 class _Norm(Operator):
     """Takes the arguments of `_from_plain_norm`, and returns y and the sum."""
 

@@ -36,10 +36,9 @@ class OtherChoices(Choices):
 
 def dtypes_of(case):
     """On the current device, from the most precise."""
-    on_gpu = paddle.get_device() != "cpu"
-    return (
-        EXTENSIONS[case.extensions[0]].gpu_dtypes if on_gpu else ("float32", "float16", "bfloat16")
-    )
+    if paddle.get_device() == "cpu":
+        return "float32", "float16", "bfloat16"
+    return EXTENSIONS[case.extensions[0]].gpu_dtypes or pytest.skip("it has no GPU kernel")
 
 
 def as_inputs(case, arguments, layout="first"):

@@ -72,7 +72,9 @@ def test_what_a_gpu_can_run(monkeypatch, name, built, present, dtypes, fix):
 
 
 def test_check_passes(device, command):
-    count = len(all_cases())
+    count = sum(
+        device == "cpu" or bool(EXTENSIONS[c.extensions[0]].gpu_dtypes) for c in all_cases()
+    )
     assert f"{count} of {count} operators agree" in command("check", "--device", device)
 
 

@@ -230,7 +230,7 @@ def test_memory_is_freed_without_a_backward_or_a_garbage_collection(device, rng,
 
 
 @EACH_DIFFERENTIABLE
-@pytest.mark.parametrize("layout", ["last", "last+gaps", "first+upended"])
+@pytest.mark.parametrize("layout", ["last", "last+gaps", "first+upended", "first+offset"])
 def test_saved_tensors_can_be_offloaded(device, rng, case, layout):
     inputs = problem(case, rng, layout=layout)
     cotangents = cotangents_for(case, inputs, rng)

@@ -142,7 +142,9 @@ def test_gradient_penalty_is_refused(cpu, rng, case):
         (gradient,) = paddle.static.gradients([(y * y).sum()], [leaf])
         return (gradient * gradient).sum() + leaf.sum()
 
-    with pytest.raises(Exception, match=r"have no second derivative|doesn't support triple grad"):
+    # The last two are of Paddle's own operators, which some of ours have around them in a graph.
+    refusals = "have no second derivative|doesn't support triple grad|has no grad op|GradOpMaker"
+    with pytest.raises(Exception, match=refusals):
         arguments = tensors(examples[0])
         traced(penalised, examples)([*map(arguments.get, names(examples[0]))]).backward()
 

@@ -185,10 +185,15 @@ def test_device_follows_the_tensor(gpu, rng, case):
 def test_models_names_are_ours():
     from mamba_ssm_paddle import mamba_inner_fn, selective_scan_fn
     from mamba_ssm_paddle.ops import causal_conv1d_interface, selective_scan_interface
-    from mamba_ssm_paddle.ops.triton import selective_state_update
+    from mamba_ssm_paddle.ops.triton import selective_state_update, ssd_combined
 
     assert (mamba_inner_fn, selective_scan_fn) == (pk.mamba_inner_fn, pk.selective_scan_fn)
-    modules = (causal_conv1d_interface, selective_scan_interface, selective_state_update)
+    modules = (
+        causal_conv1d_interface,
+        selective_scan_interface,
+        selective_state_update,
+        ssd_combined,
+    )
     exported = {name: getattr(module, name) for module in modules for name in module.__all__}
     assert set(exported) == {name for name in pk.__all__ if re.search("conv|selective|mamba", name)}
     for name, function in exported.items():  # Some are wrapped in a guard for PaddleNLP's mixers.

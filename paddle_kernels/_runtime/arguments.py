@@ -28,7 +28,7 @@ class MissingArgumentError(TypeError, ValueError):
 
 
 def _check(op: str, name: str, value: object, annotation: Any) -> None:
-    allowed = get_args(annotation) or (annotation,)
+    allowed = (get_origin(annotation) is not tuple and get_args(annotation)) or (annotation,)
     if allowed[0] not in _KINDS or (value is None and NoneType in allowed):
         return
     if isinstance(value, tuple | list) and any(get_origin(kind) is Sequence for kind in allowed):

@@ -72,7 +72,7 @@ class _Spec(NamedTuple):
 
 
 class _Layout(NamedTuple):
-    """Where a view lies in the run of memory from its lowest element to its highest."""
+    """Where a view lies in a run of memory that holds all its elements."""
 
     shape: list[int]
     strides: list[int]
@@ -84,15 +84,19 @@ class _Layout(NamedTuple):
 
 def _as_dense(tensor: Tensor) -> tuple[Tensor, _Layout | None]:
     tensor = tensor.detach()
-    if tensor.is_contiguous() or 0 in tensor.shape:
+    if (tensor.is_contiguous() and tensor.offset == 0) or 0 in tensor.shape or tensor.ndim == 0:
         return tensor, None
-    shape, strides = tensor.shape, tensor.strides
-    reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
-    first_byte = -sum(reach for reach in reaches if reach < 0) * tensor.element_size()
+    shape, strides, size = tensor.shape, tensor.strides, tensor.element_size()
+    reaches = [(count - 1) * stride for count, stride in zip(shape, strides, strict=True)]
+    start = tensor.offset + sum(reach for reach in reaches if reach < 0) * size
+    length = sum(map(abs, reaches)) + 1
+    # Paddle can offload only what starts its allocation, which is worth up to twice the length.
+    if start <= length * size:
+        start, length = 0, length + start // size
     # Paddle 2.6 can restride only what is contiguous, as a single element is.
     element = tensor[(0,) * len(shape)]
-    memory = element.as_strided([sum(map(abs, reaches)) + 1], [1], tensor.offset - first_byte)
-    return memory, _Layout(shape, strides, first_byte)
+    memory = element.as_strided([length], [1], start)
+    return memory, _Layout(shape, strides, tensor.offset - start)
 
 
 class _Call:

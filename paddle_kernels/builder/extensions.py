@@ -99,6 +99,7 @@ EXTENSIONS = {
         Extension("weight_only", "ops/gemm", gpu_dtypes=HALVES),
         Extension("moe", "ops/moe", gpu_dtypes=HALVES, borrowed=("ops/gemm/forward_cpu.cc",)),
         Extension("fp8", "ops/fp8"),
+        Extension("mamba2", "ops/mamba2", gpu_dtypes=()),
         Extension("fused_softmax", "ops/softmax"),
         Extension("fused_rope", "ops/rope"),
         Extension("loss", "ops/loss"),

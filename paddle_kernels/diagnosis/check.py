@@ -8,6 +8,7 @@ import paddle
 from paddle import Tensor
 
 from .._runtime.loading import installed_folder
+from ..builder.extensions import EXTENSIONS
 from ..cases import all_cases
 from ..cases.case import Case, Choices, Operand, Role
 
@@ -23,8 +24,8 @@ def check(device: str, statuses: Sequence[dict[str, Any]]) -> bool:
         if missing := [name for name in case.extensions if not installed_folder(name)]:
             print(f"{case.name:<32} skipped: {missing[0]} is not installed")
             continue
-        if "fp8" in case.extensions and device != "cpu" and not _has_fp8(statuses):
-            print(f"{case.name:<32} skipped: this GPU, or this build, has no FP8")
+        if device != "cpu" and (lack := _lack_on_gpu(case.extensions[0], statuses)):
+            print(f"{case.name:<32} skipped: {lack}")
             continue
         served = ["float32"] if case.uses_paddles_kernels else dtypes[case.extensions[0]]
         try:
@@ -40,10 +41,13 @@ def check(device: str, statuses: Sequence[dict[str, Any]]) -> bool:
     return bool(outcomes) and all(outcomes)
 
 
-def _has_fp8(statuses: Sequence[dict[str, Any]]) -> bool:
-    """Many GPUs and toolkits in use are too old for it, which is no fault of the install."""
-    status = next(status for status in statuses if status["name"] == "fp8")
-    return bool(status["dtypes"].get("gpu")) and not any("FP8" in x for x in status["left_out"])
+def _lack_on_gpu(name: str, statuses: Sequence[dict[str, Any]]) -> str | None:
+    """What a sound install may be without. Many GPUs and toolkits in use are too old for FP8."""
+    status = next(status for status in statuses if status["name"] == name)
+    is_left_out = any("FP8" in feature for feature in status["left_out"])
+    if name == "fp8" and (is_left_out or not status["dtypes"].get("gpu")):
+        return "this GPU, or this build, has no FP8"
+    return None if EXTENSIONS[name].gpu_dtypes else "it has no GPU kernel"
 
 
 def _error(case: Case, device: str, dtype: str) -> float:

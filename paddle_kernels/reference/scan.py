@@ -16,7 +16,7 @@ def _multiply(a: Parts, b: Parts) -> Parts:
     return a[0] * b[0] - a[1] * b[1], a[0] * b[1] + a[1] * b[0]
 
 
-def _softplus(x: Tensor) -> Tensor:
+def softplus(x: Tensor) -> Tensor:
     # F.softplus takes log(1 + e^x), which loses a small result to rounding.
     return paddle.where(x > 20, x, paddle.log1p(paddle.exp(kept_where(~(x > 20), x))))
 
@@ -56,7 +56,7 @@ def selective_scan_ref(
         return [(step, None) for step in steps]
 
     dt = wide(delta) if delta_bias is None else wide(delta) + wide(delta_bias).unsqueeze(1)
-    dt = _softplus(dt) if delta_softplus else dt
+    dt = softplus(dt) if delta_softplus else dt
     dts, dtus = dt.unsqueeze(3).unbind(2), (dt * wide(u)).unsqueeze(3).unbind(2)
     (rate, turn), Bs, Cs = parts(A), at_each_step(B), at_each_step(C)
     zero = paddle.zeros([batch, channels, A.shape[1]], dt.dtype)

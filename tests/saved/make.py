@@ -122,6 +122,14 @@ def fp8_products(x, weight, bias):
     return pk.fp8.linear(x, weight, bias), pk.fp8.linear(x, weight, recipe="blockwise")
 
 
+def chunk_scans(x, dt, A, B, C, D, z, bias, state):
+    given, options = (x, dt, -A.exp(), B, C, 4), {"dt_softplus": True, "return_final_states": True}
+    return (
+        *pk.mamba_chunk_scan_combined(*given, D, z, bias, state, ids()[:, :5], **options),
+        pk.mamba_chunk_scan_combined(*given, bias, dt_limit=(0.1, 0.5)),
+    )
+
+
 def under_the_former_name(*arguments):
     with mock.patch.object(bwd._native.flash_attn_bwd, "name", "flash_attn_bwd"):
         return bwd.flash_attn_bwd(*arguments)
@@ -158,6 +166,10 @@ DIFFERENTIABLE = {
     "paddle_kernels_grouped_matmul": (grouped_products, [(7, 8), (3, 8, 5), (3, 5)]),
     "paddle_kernels_moe_mlp": (mixtures, [(2, 8), (2, 6), (3, 8, 4), (3, 8, 4), (3, 4, 8)]),
     "paddle_kernels_fp8_linear": (fp8_products, [ROWS, (8, 5), (5,)]),
+    "paddle_kernels_mamba_chunk_scan": (
+        chunk_scans,
+        [HEADS, HEADS[:3], (2,), *[(2, 5, 1, 3)] * 2, (2, 8), HEADS, (2,), (2, 2, 8, 3)],
+    ),
     "paddle_kernels_rope": (lambda t: rotations(t), [HEADS]),
     "paddle_kernels_rope_qk": (
         lambda *pair: [y for both in rotations(pair) for y in both],
@@ -182,6 +194,7 @@ LAYERS = {
     "LayerNorm-without-bias": lambda: pk.LayerNorm(8, bias_attr=False),
     "QuantizedLinear-4": lambda: pk.QuantizedLinear(quantized_weight(4, 32), paddle.zeros([19])),
     "QuantizedLinear-8": lambda: pk.QuantizedLinear(quantized_weight(8, None)),
+    "Mamba2": lambda: pk.Mamba2(8, 3, headdim=4, ngroups=2),
     "fp8-Linear": lambda: pk.fp8.Linear(8, 5, recipe="delayed", history_length=4),
     "fp8-LayerNormLinear": lambda: pk.fp8.LayerNormLinear(8, 5, recipe="blockwise"),
     "fp8-LayerNormMLP": lambda: pk.fp8.LayerNormMLP(
