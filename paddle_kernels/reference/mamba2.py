@@ -42,7 +42,9 @@ def mamba_chunk_scan_combined_ref(
     group_of_head = paddle.arange(heads) // (heads // B.shape[2])
     into, out_of = (wide(t).index_select(group_of_head, 2).unsqueeze(3).unbind(1) for t in (B, C))
     inputs = (delta.unsqueeze(3) * wide(x)).unsqueeze(4).unbind(1)
-    decays = (delta * wide(A)).exp().unsqueeze([3, 4]).unbind(1)
+    exponents = (delta * wide(A)).unsqueeze([3, 4])
+    # Paddle's exp of -inf is not quite 0.
+    decays = (exponents.exp() * (exponents != -math.inf).astype(delta.dtype)).unbind(1)
     zero = paddle.zeros([batch, heads, size, B.shape[3]], delta.dtype)
     states, ys = [zero if initial_states is None else wide(initial_states)], []
     for t, decay in enumerate(decays):
