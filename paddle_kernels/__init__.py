@@ -4,7 +4,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import fp8 as fp8
     from ._runtime.loading import load as load
     from ._runtime.loading import register_operators as register_operators
     from .attention import flash_attention as flash_attention
