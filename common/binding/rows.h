@@ -7,6 +7,13 @@
 
 namespace pk::binding {
 
+// A contiguous tensor, with its leading axes as rows.
+inline pk_tensor as_matrix(In dense) {
+  pk_tensor matrix = origin_of(dense);
+  if (matrix.data) matrix.stride[0] = dense.shape().back(), matrix.stride[1] = 1;
+  return matrix;
+}
+
 // Gives tensors that share their leading axes exactly kAxes of those. Axes are merged where every
 // tensor's strides allow it; if too many are left, the tensors are copied.
 template <int kAxes>

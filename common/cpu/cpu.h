@@ -12,6 +12,8 @@ int worker_count(int64_t tasks, int64_t operations);
 
 void run_tasks(int64_t tasks, int workers, const std::function<void(int64_t, int)>& task);
 
+constexpr int64_t kWidestVector = 16;  // In floats, of any processor.
+
 // In this processor's widest vector. Tests lower it with PADDLE_KERNELS_VECTOR_FLOATS.
 int vector_floats();
 

@@ -30,6 +30,11 @@ struct Loops {
     for_whole_rows(rows, columns, [&](int64_t row) { store(row, sum_of(columns, terms_of(row))); });
   }
 
+  template <typename Store>
+  void sum_columns(const float* matrix, int64_t rows, int64_t columns, const Store& store) {
+    cpu::sum_columns(matrix, rows, columns, store);
+  }
+
  protected:
   template <typename Body>
   static void for_whole_rows(int64_t rows, int64_t columns, const Body& body) {

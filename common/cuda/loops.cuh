@@ -2,7 +2,7 @@
 // has failed, no other is made.
 #pragma once
 
-#include "common/cuda/launch.cuh"
+#include "common/cuda/reduce.cuh"
 
 namespace pk::cuda {
 
@@ -49,6 +49,11 @@ struct Loops {
     if (status != PK_OK) return;
     status = launch(sum_rows_kernel<Terms, Store>, {ceil_div(rows, kWarps), kWarps * kWarp},
                     context, rows, columns, terms_of, store);
+  }
+
+  template <typename Store>
+  void sum_columns(const float* matrix, int64_t rows, int64_t columns, const Store& store) {
+    if (status == PK_OK) status = cuda::sum_columns(matrix, rows, columns, context, store);
   }
 };
 

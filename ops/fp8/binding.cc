@@ -27,12 +27,6 @@ Shape scales_shape(int scaling, int64_t rows, int64_t columns) {
   return {fp8::blocks_down(scaling, rows), fp8::blocks_across(scaling, columns)};
 }
 
-pk_tensor as_matrix(In dense) {
-  pk_tensor matrix = origin_of(dense);
-  if (matrix.data) matrix.stride[0] = dense.shape().back(), matrix.stride[1] = 1;
-  return matrix;
-}
-
 class Operand {
  public:
   Operand(const Call& call, const std::string& name, const Quantized& q)

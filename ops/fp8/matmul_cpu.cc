@@ -11,7 +11,7 @@ namespace {
 
 using namespace pk::cpu;
 
-constexpr int64_t kTile = 192, kWidestVector = 16, kPitch = kTile + kWidestVector;
+constexpr int64_t kTile = 192, kPitch = kTile + kWidestVector;
 
 struct Panels {
   float left[kTile * kPitch], right[kBlock * kPitch], sums[kTile * kPitch], totals[kTile * kPitch];

@@ -25,10 +25,7 @@ class Linear {
     shape = x.shape();
     call.require(!shape.empty() && shape.back() == p.inputs, "x must have a last axis of ",
                  p.inputs, ", got shape ", shape);
-    call.require_floats("x", x, shape);
-    call.require(!call.on_gpu() || x.dtype() != DataType::FLOAT32,
-                 "x must be float16 or bfloat16 on the GPU; use half precision or AMP");
-    call.require_sm80("x", "multiplied on tensor cores");
+    require_tensor_core_input(call, x);
     shape.back() = p.outputs;
     call.require_floats("dy", dy, shape);
     rows.emplace(Shape(shape.begin(), shape.end() - 1), Tensors{x, dy});
@@ -55,12 +52,6 @@ class Linear {
   }
 
  private:
-  pk_tensor as_matrix(In dense) const {
-    pk_tensor matrix = origin_of(dense);
-    matrix.stride[0] = p.outputs, matrix.stride[1] = 1;
-    return matrix;
-  }
-
   Tensor product(Params params, DataType dtype) const {
     const Tensor y = call.empty(shape, dtype);
     params.y = as_matrix(y);

@@ -1,5 +1,4 @@
-// Quantising, dequantising and the epilogue's backward, as independent pieces that both devices
-// run.
+// Quantising, dequantising and the epilogue's backward, for either device's loops.
 #pragma once
 
 #include "ops/gemm/problem.h"
@@ -91,6 +90,50 @@ PK_INLINE float backward_run(const Problem& p, int64_t run, int64_t column) {
     total += dsum;
   }
   return total;
+}
+
+// A task finds the scales of kColumns neighbouring columns.
+template <typename Loops, int kColumns>
+int quantize(const pk_weight_only_params& params, pk_launch* launch) {
+  PK_RETURN_IF_FAILED(status_of(params));
+  if (params.order.data) return PK_UNSUPPORTED_LAYOUT;
+  const Problem p(params);
+  Loops loops(launch);
+  const int64_t across = ceil_div(p.outputs, kColumns);
+  loops.for_each(p.groups * across, 8 * kColumns * kLeastGroup, [=] PK_ON_DEVICE(int64_t index) {
+    find_scales<kColumns>(p, index / across, index % across * kColumns);
+  });
+  loops.for_each(p.tiles_across * p.tiles_down * kTileWords, 128, [=] PK_ON_DEVICE(int64_t word) {
+    p.bits == 4 ? quantize_word<4>(p, word) : quantize_word<8>(p, word);
+  });
+  return loops.status;
+}
+
+template <typename Loops>
+int dequantize(const pk_weight_only_params& params, pk_launch* launch) {
+  PK_RETURN_IF_FAILED(status_of(params));
+  const Problem p(params);
+  Loops loops(launch);
+  loops.for_each(p.tiles_across * p.tiles_down * kTileWords, 128, [=] PK_ON_DEVICE(int64_t word) {
+    p.bits == 4 ? dequantize_word<4>(p, word) : dequantize_word<8>(p, word);
+  });
+  return loops.status;
+}
+
+template <typename Loops>
+int backward(const pk_weight_only_params& params, pk_launch* launch) {
+  PK_RETURN_IF_FAILED(status_of(params));
+  const Problem p(params);
+  Loops loops(launch);
+  const int64_t runs = ceil_div(p.tokens, kSummedTokens);
+  float* partial = loops.workspace.take(runs * p.outputs);
+  if (!loops.workspace.fits()) return PK_NEEDS_WORKSPACE;
+  loops.for_each(runs * p.outputs, 16 * kSummedTokens, [=] PK_ON_DEVICE(int64_t index) {
+    partial[index] = backward_run(p, index / p.outputs, index % p.outputs);
+  });
+  loops.sum_columns(partial, runs, p.outputs,
+                    [=] PK_ON_DEVICE(int64_t column, float sum) { write(sum, p.dbias, column); });
+  return loops.status;
 }
 
 }  // namespace pk::gemm

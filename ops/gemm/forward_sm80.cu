@@ -3,10 +3,8 @@
 //
 // A thread block owns two tiles' columns for up to 32 tokens. Its warps take the tiles down in
 // turn, scale each 32 rows' sums in fp32, and add up their totals in a fixed order.
-#include <cute/arch/mma_sm80.hpp>
-
 #include "common/cuda/launch.cuh"
-#include "common/cuda/pack.cuh"
+#include "common/cuda/mma_sm80.cuh"
 #include "ops/gemm/problem.h"
 
 namespace pk::gemm {
@@ -50,8 +48,6 @@ __device__ uint32_t decode(uint32_t word, int pair, int zero) {
 template <typename T, int kBits, int kFragments>
 __global__ __launch_bounds__(kWarps* kWarp) void mma_kernel(const Problem p,
                                                             const Pack<T, 8>* factors) {
-  using Atom = std::conditional_t<std::is_same_v<T, Half>, cute::SM80_16x8x16_F32F16F16F32_TN,
-                                  cute::SM80_16x8x16_F32BF16BF16F32_TN>;
   constexpr int kRuns = rows_in_tile(kBits) / kLeastGroup, kPairs = 16 / kBits;
   constexpr int kSums = kAcross * kFragments * 4;
   __shared__ float of_warps[kWarps][kSums][kWarp];
@@ -90,8 +86,8 @@ __global__ __launch_bounds__(kWarps* kWarp) void mma_kernel(const Problem p,
 #pragma unroll
           for (int step = 0; step < 2; ++step) {
             const uint32_t *w = left + 4 * step, *x = right.words + 2 * step;
-            Atom::fma(d[0], d[1], d[2], d[3], w[0], w[1], w[2], w[3], x[0], x[1], d[0], d[1], d[2],
-                      d[3]);
+            MmaAtom<T>::fma(d[0], d[1], d[2], d[3], w[0], w[1], w[2], w[3], x[0], x[1], d[0], d[1],
+                            d[2], d[3]);
           }
 #pragma unroll
           for (int i = 0; i < 4; ++i) totals[(a * kFragments + f) * 4 + i] += d[i] * scales[i / 2];

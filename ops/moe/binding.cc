@@ -15,13 +15,6 @@ struct Wanted {
   bool operator[](int input) const { return mask >> input & 1; }
 };
 
-void require_tensor_core_input(const Call& call, In x) {
-  call.require_floats("x", x, x.shape());
-  call.require(!call.on_gpu() || x.dtype() != DataType::FLOAT32,
-               "x must be float16 or bfloat16 on the GPU; use half precision or AMP");
-  call.require_sm80("x", "multiplied on tensor cores");
-}
-
 Experts required(const Parameter& parameter, Object given) {
   if (given.is_none()) parameter.refuse_none();
   return {parameter, given};
@@ -148,7 +141,7 @@ class Mlp {
 
   void describe(const Rows<1>& rows, In sums) {
     p.tokens = rows.size(0), p.x = rows[0], p.experts = rows[1], p.shares = rows[2];
-    p.sums = origin_of(sums), p.sums.stride[0] = 2 * p.intermediate, p.sums.stride[1] = 1;
+    p.sums = as_matrix(sums);
     for (int64_t token = 0; !call.on_gpu() && token < p.tokens; ++token) {
       for (int64_t j = 0; j < p.k; ++j) {
         const int64_t id = read_integer(p.experts, token, j);

@@ -11,7 +11,7 @@ namespace {
 using namespace pk::cpu;
 
 constexpr int64_t kTileColumns = 256, kPanelInner = 128;
-constexpr int64_t kWidestVector = 16, kRowsAhead = 8;
+constexpr int64_t kRowsAhead = 8;
 // Rows that are a power of two apart would compete for the same sets of the cache.
 constexpr int64_t kPitch = kTileColumns + kWidestVector, kLeftPitch = kPanelInner + kWidestVector;
 static_assert(kTileRows == kPanelInner, "a left panel is read in both directions");

@@ -47,7 +47,6 @@ template <typename T, int kRows, int kColumns, typename Factor>
 __device__ void copy(Tile<T, kRows, kColumns>& tile, const Factor& factor, int64_t first_row,
                      int64_t first_column) {
   constexpr int kChunks = kColumns / kChunk;
-  constexpr int64_t kDtype = std::is_same_v<T, Half> ? PK_FLOAT16 : PK_BFLOAT16;
   const int within = threadIdx.x % kChunks * kChunk;
   const int64_t column = first_column + within;
   for (int down = threadIdx.x / kChunks; down < kRows; down += kThreads / kChunks) {
@@ -56,7 +55,7 @@ __device__ void copy(Tile<T, kRows, kColumns>& tile, const Factor& factor, int64
                   left = index < factor.rows ? factor.columns - column : 0;
     const pk_tensor row = left >= kChunk ? factor.row(index) : pk_tensor{};
     const uintptr_t from = reinterpret_cast<uintptr_t>(row.data) + column * sizeof(T);
-    if (row.dtype == kDtype && row.stride[0] == 1 && from % 16 == 0) {
+    if (row.dtype == kDtype<T> && row.stride[0] == 1 && from % 16 == 0) {
       copy_async<16>(to, reinterpret_cast<const void*>(from));
       continue;
     }
