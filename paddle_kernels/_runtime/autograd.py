@@ -93,6 +93,8 @@ def _as_dense(tensor: Tensor) -> tuple[Tensor, _Layout | None]:
     # Paddle can offload only what starts its allocation, which is worth up to twice the length.
     if start <= length * size:
         start, length = 0, length + start // size
+    elif tensor.is_contiguous():
+        return tensor, None
     # Paddle 2.6 can restride only what is contiguous, as a single element is.
     element = tensor[(0,) * len(shape)]
     memory = element.as_strided([length], [1], start)

@@ -10,7 +10,7 @@ import paddle_kernels
 from .._runtime.amp import as_dtype
 from . import mlp
 from .families import MLPS
-from .stock import is_plain_linear, is_servable, is_unobserved, kind_of
+from .stock import has_hooks, is_plain_linear, is_servable, is_unobserved, kind_of
 
 
 def obstacle(block: Layer) -> str | None:
@@ -31,7 +31,8 @@ def obstacle(block: Layer) -> str | None:
     _, *inputs, _ = forms.pop()
     if len(set(inputs)) > 1:
         return "its experts' gate and up projections are not alike"
-    if next(iter(_linears(block.experts[0])[0].state_dict().values())).place.is_gpu_place():
+    first = _linears(block.experts[0])[0]
+    if (first.codes if _is_quantized(first) else first.weight).place.is_gpu_place():
         return "it is on a GPU, where the kernels for experts have not been tested"
     return None
 
@@ -59,8 +60,8 @@ def _weight(linear: Layer) -> Any:
 def _form(linear: Any) -> tuple[object, ...] | None:
     """What the experts' weights must have in common; None for a layer that must be called."""
     if _is_quantized(linear):
-        is_hooked = linear._forward_pre_hooks or linear._forward_post_hooks
-        if is_hooked or "forward" in vars(linear) or linear.activation or linear.bias is not None:
+        is_observed = has_hooks(linear) or "forward" in vars(linear)
+        if is_observed or linear.activation or linear.bias is not None:
             return None
         weight = linear.quantized_weight
         return *weight.shape, weight.scales.dtype, weight.bits, weight.group_size

@@ -11,7 +11,9 @@ from .stock import is_plain_linear, is_servable, layers_of
 SKIPPED = ("lm_head", "score", "gate", "router", "shared_expert_gate", "x_proj", "dt_proj")
 
 
-def obstacles(op: str, model: Layer, skip: Collection[str], also: type) -> dict[str, str | None]:
+def obstacles(
+    op: str, model: Layer, skip: Collection[str], also: type | None = None
+) -> dict[str, str | None]:
     """Each linear layer's name, with any reason to leave it. `also` counts as a plain one."""
     if isinstance(skip, str):
         raise TypeError(f"{op}: skip must be a list of names, got {skip!r}")

@@ -60,9 +60,13 @@ def has_own_forward(layer: Layer) -> bool:
     return "forward" in vars(layer) or not is_stock(type(layer).forward)
 
 
+def has_hooks(layer: Layer) -> bool:
+    return bool(layer._forward_pre_hooks or layer._forward_post_hooks)
+
+
 def is_unobserved(layer: Any) -> bool:
     """No code of the user's would see its arguments or results, so a caller may bypass it."""
-    if not isinstance(layer, Layer) or layer._forward_pre_hooks or layer._forward_post_hooks:
+    if not isinstance(layer, Layer) or has_hooks(layer):
         return False
     state = vars(layer).get(STATE)
     return not has_own_forward(layer) and not (state and state.rule)

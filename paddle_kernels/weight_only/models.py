@@ -44,7 +44,7 @@ def quantize(
     `skip` holds names, such as "down_proj" or "layers.0", of layers to leave with all within them.
     """
     check_format("quantize", bits, group_size)
-    result, names = Quantized(), obstacles("quantize", model, skip, also=QuantizedLinear)
+    result, names = Quantized(), obstacles("quantize", model, skip)
     names = {n: r for n, r in names.items() if not isinstance(layer_at(model, n), QuantizedLinear)}
     result.left_alone = {name: reason for name, reason in names.items() if reason}
     result.layers = [name for name, reason in names.items() if not reason]
