@@ -34,6 +34,7 @@ FAMILIES = {
     "loss": "loss.rows",
     "step": "step.rows",
     "weight-only": "weight_only.rows",
+    "weight-only-sweep": "weight_only.sweep_rows",
     "moe": "moe.rows",
     "fp8-cast": "fp8.cast_rows",
     "fp8-gemm": "fp8.gemm_rows",

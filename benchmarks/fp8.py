@@ -16,7 +16,11 @@ from .timing import Call, floors, measure
 _TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 _SCALINGS = ("tensor", "row", "block", "block2d")
 _BLOCK = 128
-_RECIPES = {"current": ("tensor", "tensor", 1), "blockwise": ("block", "block2d", 0)}
+_RECIPES = {
+    "current": ("tensor", "tensor", 1),
+    "delayed": ("tensor", "tensor", 1),
+    "blockwise": ("block", "block2d", 0),
+}
 Matrix = dict[str, Any]  # The fields of a pk_fp8_matrix.
 
 
@@ -39,14 +43,27 @@ def _values(m: Matrix) -> Tensor:
 
 
 def _cast(
-    kernels: Kernels, x: Tensor, scaling: str, format: int = 0
+    kernels: Kernels,
+    x: Tensor,
+    scaling: str,
+    format: int = 0,
+    is_delayed: bool = False,
+    **made: Any,
 ) -> tuple[Call, Matrix, Matrix]:
-    """In both directions."""
+    """In both directions. `made` has the fields of a norm or SwiGLU."""
+    exact = x.double()
+    if "up" in made:
+        exact = torch.nn.functional.silu(exact) * made["up"]
+    if "norm_weight" in made:
+        exact = torch.nn.functional.rms_norm(exact, x.shape[1:], made["norm_weight"].double(), 0)
     plain, transposed = _room(x, scaling, format), _room(x.T, scaling, format)
-    sizes = {"rows": x.shape[0], "columns": x.shape[1]}
-    call = kernels.bind("fp8_cast", **sizes, x=x, cast=plain, transposed=transposed)
-    for matrix, exact in ((plain, x), (transposed, x.T)):
-        if not relative_error(_values(matrix), exact.double()) <= 2 ** (format - 5):
+    fields = {"rows": x.shape[0], "columns": x.shape[1], "cast": plain, "transposed": transposed}
+    if is_delayed:
+        scale = (torch.finfo(_TYPES[format]).max / exact.abs().max()).float()
+        fields.update(scale=scale, amax=torch.zeros_like(scale))
+    call = kernels.bind("fp8_cast", **fields, **made, x=x)
+    for matrix, values in ((plain, exact), (transposed, exact.T)):
+        if not relative_error(_values(matrix), values) <= 2 ** (format - 5):
             raise SystemExit(f"error: fp8: the cast by {scaling} is off by more than its rounding")
     return call, plain, transposed
 
@@ -69,9 +86,18 @@ def _cublaslt(a: Matrix, b: Matrix) -> Call:
 def cast_rows(kernels: Kernels, _: bool) -> Iterator[Row]:
     for shape in sorted({shape[:2] for shape in shapes.FP8}):
         x = normal(*shape)
-        for scaling in _SCALINGS:
-            ours = _cast(kernels, x, scaling)[0]
-            yield measure(("fp8_cast", "fwd", shape, scaling), ours, floors(x, x)[0], {})
+        norm = {"norm_weight": normal(shape[1]), "invvar": x.new_empty(shape[0]).float()}
+        sources: dict[str, dict[str, Any]] = {
+            "": {},
+            "RMSNorm, ": norm,
+            "SwiGLU, ": {"up": normal(*shape)},
+        }
+        for source, made in sources.items():
+            floor = floors(x, made.get("up", x))["up" in made]
+            for form in ("delayed", "block") if made else ("delayed", *_SCALINGS):
+                scaling = form.replace("delayed", "tensor")
+                ours = _cast(kernels, x, scaling, 0, form == "delayed", **made)[0]
+                yield measure(("fp8_cast", "fwd", shape, source + form), ours, floor, {})
 
 
 def gemm_rows(kernels: Kernels, with_peers: bool) -> Iterator[Row]:
@@ -94,9 +120,9 @@ def linear_rows(kernels: Kernels, with_peers: bool) -> Iterator[Row]:
         in_bf16: list[Call] = [partial(torch.matmul, *pair) for pair in pairs]
         peers = {"bf16": partial(_in_turn, in_bf16)} if with_peers else {}
         for recipe, (scaling, weight_scaling, gradient_format) in _RECIPES.items():
-            cast_x, x8, x8_t = _cast(kernels, x, scaling)
+            cast_x, x8, x8_t = _cast(kernels, x, scaling, 0, recipe == "delayed")
             cast_weight, w8, w8_t = _cast(kernels, weight, weight_scaling)
-            cast_dy, dy8, dy8_t = _cast(kernels, dy, scaling, gradient_format)
+            cast_dy, dy8, dy8_t = _cast(kernels, dy, scaling, gradient_format, recipe == "delayed")
             products = (_product(kernels, *pair) for pair in ((x8, w8_t), (dy8, w8), (x8_t, dy8_t)))
             ours = partial(_in_turn, [cast_x, cast_weight, cast_dy, *products])
             yield measure(("fp8_linear", "bwd", shape, recipe), ours, None, peers)

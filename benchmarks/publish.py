@@ -24,6 +24,7 @@ def _time(microseconds: float | None) -> str:
 
 def table(rows: Sequence[Row], through_paddle: Sequence[Row]) -> str:
     peers = list(dict.fromkeys(name for row in rows for name in row.peers))
+    holders = dict.fromkeys(name for row in rows for name in row.megabytes)
     columns = {
         "Operator": [row.op for row in rows],
         "Shape": [row.shape_text for row in rows],
@@ -37,7 +38,7 @@ def table(rows: Sequence[Row], through_paddle: Sequence[Row]) -> str:
         "Best peer / ours": [
             f"{min(r.peers.values()) / r.ours_us:.2f}" if r.peers else "" for r in rows
         ],
-        **{f"MB, {n}": [str(row.megabytes[n]) for row in rows] for n in rows[0].megabytes},
+        **{f"MB, {n}": [str(row.megabytes.get(n, "")) for row in rows] for n in holders},
     }
     is_shown = (lambda cells: len(set(cells)) > 1) if len(rows) > 1 else any
     return markdown({title: cells for title, cells in columns.items() if is_shown(cells)})

@@ -9,7 +9,7 @@ import paddle
 from paddle import Tensor
 from paddlenlp.transformers import LlamaConfig, LlamaForCausalLM
 
-from paddle_kernels import patch
+from paddle_kernels import fp8, patch
 
 from . import shapes
 from .beside_pytorch import from_pytorch, peak_megabytes
@@ -19,6 +19,7 @@ from .wall_clock import wall_times
 _CHECKED_TOKENS = 512
 # Of the relative difference in the 2-norm, between two passes in bf16 through every layer.
 _BOUND = 0.1
+_RECIPES = ("current", "delayed", "blockwise")
 
 
 def build() -> tuple[Any, Tensor]:
@@ -60,3 +61,9 @@ def rows(with_peers: bool) -> Iterator[Row]:
     time = wall_times({"ours": ours}, paddle.device.synchronize)["ours"]
     megabytes = {"ours": peak_megabytes(ours)} | peers["megabytes"]
     yield Row("llama 3B", "bwd", ids.shape, "", time, None, peers["us"], megabytes=megabytes)
+    for recipe in _RECIPES:
+        fp8.convert(model, recipe)
+        converted = wall_times({"ours": ours}, paddle.device.synchronize)["ours"]
+        memory = {"ours": peak_megabytes(ours)}
+        labels = "llama 3B", "bwd", ids.shape, f"FP8, {recipe}"
+        yield Row(*labels, converted, None, {"bf16": time}, megabytes=memory)

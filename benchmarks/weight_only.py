@@ -1,7 +1,8 @@
 """The product with int4 and int8 weights, beside Humming, bf16 cuBLAS and the memory floor."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -41,12 +42,19 @@ def quantized(
     return fields, (weight / steps).round().clamp(-most, most).double() * steps
 
 
-def _rows(kernels: Kernels, with_peers: bool, shape: tuple[int, int], form: str) -> Iterator[Row]:
+def _rows(
+    kernels: Kernels,
+    peer_names: Sequence[str],
+    shape: tuple[int, int],
+    form: str,
+    counts: Sequence[int],
+) -> Iterator[Row]:
     weight = normal(*shape)
     fields, exact = quantized(kernels, weight, *_FORMS[form])
-    peers = {"cublas": partial(torch.matmul, other=weight)}
-    peers = peers | {"humming": _humming(weight, *_FORMS[form])} if with_peers else {}
-    for tokens in shapes.WEIGHT_ONLY_TOKENS:
+    peers = {"cublas": partial(torch.matmul, other=weight)} if "cublas" in peer_names else {}
+    if "humming" in peer_names:
+        peers["humming"] = _humming(weight, *_FORMS[form])
+    for tokens in counts:
         x = normal(tokens, shape[0])
         y = poisoned_like(x.new_empty(tokens, shape[1]))
         ours = kernels.bind("weight_only_forward", ["y"], **fields, tokens=tokens, x=x, y=y)
@@ -59,6 +67,13 @@ def _rows(kernels: Kernels, with_peers: bool, shape: tuple[int, int], form: str)
 
 
 def rows(kernels: Kernels, with_peers: bool) -> Iterator[Row]:
-    for shape in shapes.WEIGHT_ONLY:
-        for form in _FORMS:
-            yield from _rows(kernels, with_peers, shape, form)
+    peers = ("cublas", "humming") if with_peers else ()
+    for shape, form in product(shapes.WEIGHT_ONLY, _FORMS):
+        yield from _rows(kernels, peers, shape, form, shapes.WEIGHT_ONLY_TOKENS)
+
+
+def sweep_rows(kernels: Kernels, with_peers: bool) -> Iterator[Row]:
+    """On both sides of each change of the kernel's shape, and at Qwen's widths."""
+    peers = ("cublas",) if with_peers else ()
+    for shape, form in product((shapes.WEIGHT_ONLY[0], *shapes.QWEN_WEIGHTS), _FORMS):
+        yield from _rows(kernels, peers, shape, form, shapes.WEIGHT_SWEEP_TOKENS)

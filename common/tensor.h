@@ -14,6 +14,7 @@ PK_INLINE constexpr T ceil_div(T count, int64_t divisor) {
 }
 
 PK_INLINE constexpr int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
+PK_INLINE constexpr int64_t greater(int64_t a, int64_t b) { return a > b ? a : b; }
 
 // Entry points refuse other dtypes with these, before they read anything. Absent tensors pass.
 template <typename... Tensors>

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import paddle
 
 from tests.operators import cotangents_for, floats, names, results_of, states, without_constants
 from tests.support import (
@@ -41,6 +42,10 @@ def _sensitivity(case, inputs, cotangents, expected, size, rng):
     return most
 
 
+def _sums_coarsely(case):
+    return case.sums_coarsely and paddle.get_device() != "cpu"
+
+
 def compare(case, inputs, rng, change_cotangent=lambda cotangent: cotangent, via="float32"):
     """Each element may be off by the tolerance times (its size + the tensor's typical size).
 
@@ -53,6 +58,7 @@ def compare(case, inputs, rng, change_cotangent=lambda cotangent: cotangent, via
     actual = results_of(case, inputs, cotangents, arguments=arguments)
     expected, sensitivity = exact_results(case, inputs, cotangents), None
     coarsest = max(TOLERANCE[d] for d in (via, *(inputs[name].dtype for name in floats(inputs))))
+    coarsest = max(coarsest, TOLERANCE["float16"] * _sums_coarsely(case))
     tolerance = coarsest * (case.roundings / 2 if coarsest > TOLERANCE["float32"] else 1)
     for key, result in actual.items():
         values = to_numpy(result)
@@ -83,7 +89,7 @@ def compare(case, inputs, rng, change_cotangent=lambda cotangent: cotangent, via
 
 def check_case(case, inputs, rng):
     """Makes no allowance for cancellation in fp32, which has the digits to spare."""
-    if inputs[floats(inputs)[0]].dtype != "float32":
+    if inputs[floats(inputs)[0]].dtype != "float32" or _sums_coarsely(case):
         return compare(case, inputs, rng)
     return check(
         *(without_constants(case, f) for f in (case.function, case.reference)), inputs, rng

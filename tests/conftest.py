@@ -70,6 +70,15 @@ def kernel(request, monkeypatch):
     return request.param
 
 
+@pytest.fixture(params=["cpu", *GPU_KERNELS[:2]])
+def product_kernel(request, monkeypatch):
+    """Each device, and on the GPU also the matrix products of cards before Hopper."""
+    paddle.set_device(request.param[:3])
+    if request.param[3:]:
+        monkeypatch.setenv("PADDLE_KERNELS_GEMM_SM", request.param[3:])
+    return request.param
+
+
 @pytest.fixture
 def precise(kernel):
     """The most precise dtype that the kernel takes."""

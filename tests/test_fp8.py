@@ -9,7 +9,7 @@ import pytest
 
 from paddle_kernels import fp8
 from paddle_kernels.reference.fp8 import after_cast
-from tests.support import Input, assert_close, to_numpy
+from tests.support import TOLERANCE, Input, assert_close, to_numpy
 
 TYPES = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
 BLOCKS = {"tensor": None, "row": (1, 10**6), "block": (1, 128), "block2d": (128, 128)}
@@ -39,6 +39,12 @@ def exact_values(q):
     codes = q.data.contiguous().numpy().view(TYPES[q.format]).astype(float)
     (height, width), (rows, columns) = BLOCKS[q.scaling] or codes.shape, np.indices(codes.shape)
     return codes * to_numpy(q.inverse_scales)[rows // height, columns // width]
+
+
+def assert_product(actual, expected, kernel):
+    """Hopper's tensor cores keep about 14 bits of each 128 products' sum, which only fp32 shows."""
+    is_coarse = kernel == "gpu" and actual.dtype == paddle.float32
+    assert_close(actual, expected, tolerance=TOLERANCE["float16"] if is_coarse else None)
 
 
 def varied(rng, shape):
@@ -97,7 +103,7 @@ def test_any_finite_input_stays_finite(device, format, scaling, dtype):
     for size in map(float, (0, limits.smallest_subnormal, limits.tiny, 1, limits.max)):
         x = Input(np.array([[size, -size, 0]]), dtype)
         q = fp8.quantize(x.tensor(), format, scaling)
-        assert 2.0**-126 <= float(q.inverse_scales) < np.inf
+        assert 2.0**-126 <= q.inverse_scales.item() < np.inf
         assert (np.abs(to_numpy(q.dequantize()) - x.values) <= size / 8 + 2.0**-133).all()
 
 
@@ -113,7 +119,7 @@ def test_a_nan_spoils_no_other_block(device, rng, scaling):
 
 @pytest.mark.parametrize("formats", itertools.product(TYPES, TYPES), ids="-".join)
 @pytest.mark.parametrize("scalings", itertools.product(BLOCKS, BLOCKS), ids="-".join)
-def test_products(device, rng, monkeypatch, formats, scalings):
+def test_products(product_kernel, rng, monkeypatch, formats, scalings):
     monkeypatch.setenv("PADDLE_KERNELS_VECTOR_FLOATS", rng.choice(["4", "8", "16"]))
     rows, inner, columns = (int(rng.choice([1, 7, 128, 200, 272, 401])) for _ in range(3))
     factors = [Input(rng.standard_normal(s)).tensor() for s in ((rows, inner), (inner, columns))]
@@ -121,7 +127,7 @@ def test_products(device, rng, monkeypatch, formats, scalings):
     bias = Input(rng.standard_normal(columns), "bfloat16", frozen=True)
     expected = exact_values(a) @ exact_values(b.T).T + bias.values
     for dtype in (None, "float16", paddle.bfloat16):
-        assert_close(fp8.matmul(a, b, bias.tensor(), dtype), expected)
+        assert_product(fp8.matmul(a, b, bias.tensor(), dtype), expected, product_kernel)
 
 
 @pytest.mark.parametrize("scaling", ["tensor", "block2d"])
@@ -132,9 +138,9 @@ def test_a_transposition_that_is_a_view(device, rng, scaling):
     assert results[0].shape == (130, 140) and np.array_equal(*results)
 
 
-def test_a_long_sum_of_one_sign(device, rng):
+def test_a_long_sum_of_one_sign(product_kernel, rng):
     a, b = (fp8.quantize(Input(rng.uniform(0.5, 1, s)).tensor()) for s in ((4, 65536), (65536, 8)))
-    assert_close(fp8.matmul(a, b), exact_values(a) @ exact_values(b))
+    assert_product(fp8.matmul(a, b), exact_values(a) @ exact_values(b), product_kernel)
 
 
 @EACH_SCALING

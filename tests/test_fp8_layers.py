@@ -13,10 +13,20 @@ from paddle.static import InputSpec
 import paddle_kernels as pk
 from paddle_kernels import fp8
 from paddle_kernels.fp8 import operator, state
+from paddle_kernels.fp8.prologue import Prologue
+from paddle_kernels.fp8.quantized import Form, cast
 from tests.model_checks import take_gradients
 from tests.models import generate, logits_of, train
 from tests.patched_models import EACH_MODEL, NEEDS_PADDLE_3, twins
-from tests.support import Input, assert_close, assert_equal, held_bytes, to_numpy
+from tests.support import (
+    TOLERANCE,
+    Input,
+    as_list,
+    assert_close,
+    assert_equal,
+    held_bytes,
+    to_numpy,
+)
 
 EACH_RECIPE = pytest.mark.parametrize("recipe", ["current", "delayed", "blockwise"])
 
@@ -174,6 +184,53 @@ def test_compound_layers(device, rng, normalization, activation, enabled):
         *(paddle.grad([r], leaves, retain_graph=True) for r in (y, expected)), strict=True
     ):
         assert_equal(*pair)
+
+
+@EACH_RECIPE
+@pytest.mark.parametrize("normalization", ["LayerNorm", "RMSNorm"])
+@pytest.mark.parametrize("frozen", ["", "x", "x ln_weight ln_bias", "fc1_weight fc2_weight"])
+def test_a_norm_within_the_cast(device, rng, recipe, normalization, frozen):
+    """The twin returns the norm's result, and so runs it as a kernel of its own."""
+    options = {"normalization": normalization, "activation": "swiglu", "recipe": recipe}
+    fused, twin = (
+        fp8.LayerNormMLP(136, 20, return_layernorm_output=flag, zero_centered_gamma=True, **options)
+        for flag in (False, True)
+    )
+    for parameter in fused.parameters():
+        parameter.set_value(normal(rng, *parameter.shape, size=0.2))
+    twin.set_state_dict(fused.state_dict())
+    x, dy, results = normal(rng, 3, 45, 136), normal(rng, 3, 45, 136).detach(), []
+    for layer in (fused, twin):
+        leaves = {"x": x, **dict(layer.named_parameters())}
+        for name, leaf in leaves.items():
+            leaf.stop_gradient = name in frozen.split()
+        y = as_list(layer(x))[0]
+        results.append(
+            [y, *paddle.grad(y, [t for t in leaves.values() if not t.stop_gradient], dy)]
+        )
+    # A last place of the norm can move a value to the next FP8 number.
+    for ours, expected in zip(*results, strict=True):
+        assert np.linalg.norm(to_numpy(ours - expected)) <= 2e-3 * np.linalg.norm(
+            to_numpy(expected)
+        )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("scaling", ["tensor", "row", "block", "block2d"])
+@pytest.mark.parametrize("layout", ["first", "last+gaps"])
+@pytest.mark.parametrize("kind", ["rms", "layer", "gated"])
+def test_the_bytes_after_a_prologue(device, rng, dtype, scaling, layout, kind):
+    x = Input(rng.standard_normal((130, 272)) + 3, dtype, layout, frozen=True).tensor()
+    weights = [Input(rng.standard_normal(272), dtype, frozen=True).tensor() for _ in range(2)]
+    norm = Prologue(weights[0], weights[1] if kind == "layer" else None, 1e-3, 1.0)
+    prologue, form = Prologue(is_gated=True) if kind == "gated" else norm, Form("e4m3", scaling)
+    fused = cast(x, form, True, True, prologue=prologue)
+    # The norm's own kernel would round to a half type before its weight too.
+    wide = Prologue(*(t if t is None else t.astype("float32") for t in prologue[:2]), *prologue[2:])
+    apart = cast(wide.applied(x.astype("float32")).astype(dtype), form, True, True)
+    for ours, expected in zip(fused[:2], apart[:2], strict=True):
+        assert_close(ours.inverse_scales, expected.inverse_scales, tolerance=TOLERANCE[dtype])
+        assert np.mean(ours.data.numpy() != expected.data.numpy()) < 2e-3
 
 
 @EACH_MODEL

@@ -101,10 +101,24 @@ def test_bad_routing_options(cpu, options, message):
 
 
 @pytest.mark.parametrize("lanes", ["4", "8", "16"])
-def test_sizes_beyond_a_tile(device, rng, monkeypatch, lanes):
+def test_sizes_beyond_a_tile(product_kernel, rng, monkeypatch, lanes):
     monkeypatch.setenv("PADDLE_KERNELS_VECTOR_FLOATS", lanes)
     inputs = mlp_problem(rng, 200, 263, 300, 3, 2)
     inputs["experts"].values[:130, 0] = 1
+    compare(MLP, inputs, rng)
+
+
+@pytest.mark.parametrize("layout", ["first", "last"])
+@pytest.mark.parametrize("has_up", [True, False])
+@pytest.mark.parametrize("sizes", [(700, 264, 328, 3, 2), (900, 520, 72, 70, 3)], ids=str)
+def test_aligned_sizes_with_many_tiles(gpu, rng, sizes, has_up, layout):
+    inputs = mlp_problem(rng, *sizes)
+    inputs["experts"].values[:400, 0] = 1
+    if not has_up:
+        both = np.concatenate([inputs["gate"].values, inputs["up"].values], -1)
+        inputs.update(gate=replace(inputs["gate"], values=both), up=None)
+    for name in weights_in(MLP, inputs):
+        inputs[name].layout = layout
     compare(MLP, inputs, rng)
 
 
@@ -171,10 +185,30 @@ def quantized(matrices, bits, group_size, rng):
 @EACH_PRODUCT
 @pytest.mark.parametrize("variant", [0, 1, 2])
 @pytest.mark.parametrize("bits, group_size", [(4, 32), (4, 128), (8, None), (8, 64)])
-def test_quantized_weights(device, rng, case, variant, bits, group_size):
+def test_quantized_weights(product_kernel, rng, case, variant, bits, group_size):
     inputs = problem(case, rng, (2, 150, 90), variant=variant)
     lists = {n: quantized(own, bits, group_size, rng) for n, own in as_lists(case, inputs).items()}
     compare(case, inputs | lists, rng)
+
+
+@pytest.mark.parametrize("tokens", [9, 100, 400])
+@pytest.mark.parametrize("bits, group_size", [(4, 32), (4, 128), (8, None)])
+@pytest.mark.parametrize("form", ["plain", "with orders", "without up"])
+def test_aligned_quantized_weights(gpu, rng, tokens, bits, group_size, form):
+    inputs = mlp_problem(rng, tokens, 272, 400, 5, 2)
+    inputs["experts"].values[: tokens // 2] = 1
+    if form == "without up":
+        inputs.update(gate=mlp_problem(rng, 1, 272, 800, 5, 2)["gate"], up=None)
+    for name, own in as_lists(MLP, inputs).items():
+        weights = quantized(own, bits, group_size, rng)
+        inputs[name] = (
+            weights if form == "with orders" else [replace(w, order=None) for w in weights]
+        )
+    compare(MLP, inputs, rng)
+    ends = Input(np.array([0, 1, 1, tokens - 2, tokens]), "int32", frozen=True)
+    grouped = {"x": inputs["x"], "weights": inputs["gate"], "ends": ends, "activation": "gelu"}
+    bias = rng.standard_normal((5, inputs["gate"][0].shape[1]))
+    compare(GROUPED, grouped | {"bias": Input(bias)}, rng)
 
 
 def test_bad_lists(cpu, rng):

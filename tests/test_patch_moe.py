@@ -57,6 +57,25 @@ def test_trains_and_generates_without_the_corrections(cpu, rng, ids, corrections
 
 
 @EACH_WITH_EXPERTS
+def test_fp32_on_the_gpu_is_left_to_the_model(gpu, rng, ids, calls, family):
+    ours, plain = twins(family, rng)
+    pk.patch(ours)
+    assert_same_model(ours, plain, ids())
+    assert not calls["moe"]
+
+
+def test_a_bf16_mixtral_trains_and_generates(gpu, rng, ids, calls):
+    ours, plain = twins("mixtral+experts", rng)
+    ours = paddle.amp.decorate(ours, level="O2", dtype="bfloat16")
+    pk.patch(ours)
+    with paddle.amp.auto_cast(level="O2", dtype="bfloat16"):
+        assert generate(ours, ids())[0].shape == generate(plain, ids())[0].shape
+        losses = train(ours, ids(), 10, 0.01)
+    np.testing.assert_allclose(losses, train(plain, ids(), 10, 0.01), rtol=0.05, equal_nan=False)
+    assert losses[-1] < losses[0] and calls["moe"] > 20
+
+
+@EACH_WITH_EXPERTS
 def test_the_gradient_is_the_derivative(cpu, rng, corrections, family):
     """Unlike the comparisons, this does not rest on the corrections."""
     corrections.close()

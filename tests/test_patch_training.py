@@ -74,7 +74,9 @@ def test_amp_is_as_accurate_as_the_models_own(gpu, rng, ids, calls, family, leve
             inputs = {"attention_mask": padding(), "labels": ids(), "return_dict": False}
             loss = model(input_ids=ids(), **inputs)[0]
         (loss * 64).backward()
-        return np.concatenate([to_numpy(g).ravel() for g in take_gradients(model).values()])
+        found = take_gradients(model)  # An idle expert has none.
+        every = (found.get(name, 0 * weight) for name, weight in model.named_parameters())
+        return np.concatenate([to_numpy(gradient).ravel() for gradient in every])
 
     ours, plain = twins(family, rng, use_cache=False)
     exact = passes(plain, is_mixed=False)
@@ -84,6 +86,7 @@ def test_amp_is_as_accurate_as_the_models_own(gpu, rng, ids, calls, family, leve
     actual, expected = (np.linalg.norm(passes(model) - exact) for model in (ours, plain))
     assert actual <= 1.5 * expected
     assert calls["attention"] or family == "mamba"
+    assert calls["moe"] or "+experts" not in family
 
 
 @pytest.mark.parametrize("family", [f for f in FAMILIES if f not in ("mamba", "deepseek_v2")])

@@ -4,6 +4,7 @@ import multiprocessing
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import paddle
@@ -69,9 +70,9 @@ def test_a_weight_that_is_not_finite_shows_in_its_group(device, rng, poison, zer
 
 @EACH_FORM
 @pytest.mark.parametrize("lanes", ["4", "8", "16"])
-def test_each_path(device, rng, monkeypatch, bits, group_size, lanes):
+def test_each_path(product_kernel, rng, monkeypatch, bits, group_size, lanes):
     monkeypatch.setenv("PADDLE_KERNELS_VECTOR_FLOATS", lanes)
-    dtype = "float32" if device == "cpu" else "float16"
+    dtype = "float32" if product_kernel == "cpu" else "float16"
     values = rng.standard_normal((1100, 50)) * rng.uniform(0.1, 2, (1100, 1))
     weight = pk.quantize_weight(frozen(values, dtype).tensor(), bits, group_size, True)
     for tokens in (1, 7, 16, 37):
@@ -79,8 +80,26 @@ def test_each_path(device, rng, monkeypatch, bits, group_size, lanes):
         assert_close(pk.weight_only_linear(x.tensor(), weight), x.values @ exact_weight(weight))
 
 
+@EACH_FORM
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_long_sums_of_one_sign_are_in_fp32(device, rng, dtype):
+@pytest.mark.parametrize("shape", [(1096, 400), (200, 17000), (4100, 136)], ids=str)
+def test_each_shape_of_job(gpu, rng, bits, group_size, dtype, shape):
+    """Scales are powers of two here, so that no weight needs rounding."""
+    weight = pk.quantize_weight(
+        frozen(rng.standard_normal(shape), dtype).tensor(), bits, group_size, bits == 4
+    )
+    scales = 2.0 ** rng.integers(-bits - 3, -bits, weight.scales.shape)
+    weight = replace(weight, scales=frozen(scales, dtype).tensor())
+    exact, bias = exact_weight(weight), frozen(rng.standard_normal(shape[1]))
+    for tokens in (5, 16, 31, 64, 100, 250, 530):
+        x = frozen(rng.standard_normal((tokens, shape[0])), dtype)
+        y, again = (pk.weight_only_linear(x.tensor(), weight, bias.tensor()) for _ in range(2))
+        assert_close(y, x.values @ exact + bias.values, f"{tokens} tokens")
+        assert_equal(y, again)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_long_sums_of_one_sign_are_in_fp32(product_kernel, rng, dtype):
     weight = pk.quantize_weight(frozen(rng.uniform(0.5, 1, (18944, 16)), dtype).tensor())
     x = frozen(rng.uniform(0.5, 1, (3, 18944)), dtype)
     assert_close(pk.weight_only_linear(x.tensor(), weight), x.values @ exact_weight(weight))

@@ -15,6 +15,13 @@ struct MmaAtom<Half> : cute::SM80_16x8x16_F32F16F16F32_TN {};
 template <>
 struct MmaAtom<BFloat16> : cute::SM80_16x8x16_F32BF16BF16F32_TN {};
 
+// Adds the product of a lane's fragments to its four sums.
+template <typename T>
+__device__ void add_mma(float* d, const uint32_t* a, const uint32_t* b) {
+  MmaAtom<T>::fma(d[0], d[1], d[2], d[3], a[0], a[1], a[2], a[3], b[0], b[1], d[0], d[1], d[2],
+                  d[3]);
+}
+
 // One warp's rectangle of a kRows x kColumns product: kRowTiles times 16 rows, by kWidth columns.
 template <int kRows, int kColumns, int kWarps,
           int kRowTiles_ = (kRows * kColumns / kWarps >= 1024 ? 2 : 1)>
@@ -95,12 +102,8 @@ struct WarpTile {
       uint32_t y[4];
       load<kTransposedB>(y, b, own, first, inner);
 #pragma unroll
-      for (int i = 0; i < 2 * kRowTiles; ++i) {
-        const uint32_t *left = x[i / 2], *right = y + i % 2 * 2;
-        float* d = sums[i / 2] + first / 2 + i % 2 * 4;
-        MmaAtom<T>::fma(d[0], d[1], d[2], d[3], left[0], left[1], left[2], left[3], right[0],
-                        right[1], d[0], d[1], d[2], d[3]);
-      }
+      for (int i = 0; i < 2 * kRowTiles; ++i)
+        add_mma<T>(sums[i / 2] + first / 2 + i % 2 * 4, x[i / 2], y + i % 2 * 2);
     }
   }
 

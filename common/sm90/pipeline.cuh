@@ -3,11 +3,24 @@
 
 #include <cutlass/arch/barrier.h>
 
+#include <cute/arch/cluster_sm90.hpp>
+
 #include "common/cuda/warp.cuh"
 
 namespace pk::sm90 {
 
 constexpr int kWarpgroupWarps = 4, kWarpgroupThreads = kWarpgroupWarps * cuda::kWarp;
+
+// Barrier 0 is the thread block's.
+__device__ inline void sync_warpgroup(int warpgroup) {
+  asm volatile("bar.sync %0, %1;" ::"r"(1 + warpgroup), "n"(kWarpgroupThreads) : "memory");
+}
+
+// A cluster's barrier that publishes no writes.
+__device__ inline void meet_cluster() {
+  cute::cluster_arrive_relaxed();
+  cute::cluster_wait();
+}
 
 // An mbarrier pipeline: a ring of kStages buffers that producers fill and consumers empty. Use n
 // is of buffer n % kStages, in phase n / kStages.
@@ -37,6 +50,17 @@ class Pipeline {
     return reinterpret_cast<uint64_t*>(&full_[use % kStages]);
   }
   __device__ void consumer_release_by_thread(unsigned use) { empty_[use % kStages].arrive(); }
+
+  // A whole warp arrives once in each block of a cluster of two.
+  __device__ void consumer_release_in_pair(unsigned use) {
+    __syncwarp();
+    empty_[use % kStages].arrive(cuda::lane(), cuda::lane() < 2);
+  }
+
+  // This thread arrives once its cp.async copies have.
+  __device__ void producer_commit_copies(unsigned use) {
+    cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&full_[use % kStages]));
+  }
 
  private:
   __device__ static void arrive(Barrier& barrier) {

@@ -31,8 +31,10 @@ struct Axis {
 
 // Describes a tensor for tiles of `tile_rows` rows. Its axes are the columns, which are dense, the
 // rows, and then those that select a matrix. What lies beyond the tensor is read as zeros.
+// With `fetches_pairs`, L2 fetches two neighbouring cache lines at a time.
 template <typename T, int kRank>
-int make_tensor_map(CUtensorMap& map, T* data, const Axis (&axes)[kRank], int tile_rows) {
+int make_tensor_map(CUtensorMap& map, T* data, const Axis (&axes)[kRank], int tile_rows,
+                    bool fetches_pairs = false) {
   static_assert(kRank >= 2 && kRank <= 5 && (sizeof(T) == 1 || sizeof(T) == 2 || sizeof(T) == 4));
   constexpr auto kType = sizeof(T) == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                          : sizeof(T) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
@@ -49,9 +51,11 @@ int make_tensor_map(CUtensorMap& map, T* data, const Axis (&axes)[kRank], int ti
   box[0] = cuda::kSwizzleBytes / sizeof(T);
   box[1] = tile_rows;
   // The driver's error codes are the runtime's too.
-  return encode(&map, kType, kRank, data, sizes, strides + 1, box, steps,
-                CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return encode(
+      &map, kType, kRank, data, sizes, strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+      CU_TENSOR_MAP_SWIZZLE_128B,
+      fetches_pairs ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
 // `coordinates` are those of the tile's first element, in the order of the map's axes.
@@ -66,6 +70,18 @@ __device__ void tma_load(Tile<T, kRows, kColumns>& tile, const CUtensorMap& map,
   }
 }
 
+// Starts a store of what lies within the tensor, and closes a batch of stores.
+template <typename T, int kRows, int kColumns, typename... Coordinates>
+__device__ void tma_store(Tile<T, kRows, kColumns>& tile, const CUtensorMap& map, int column,
+                          Coordinates... coordinates) {
+#pragma unroll
+  for (int slab = 0; slab < tile.kSlabs; ++slab) {
+    cute::SM90_TMA_STORE::copy(&map, tile.slabs[slab], column + slab * tile.kSlabColumns,
+                               coordinates...);
+  }
+  cute::tma_store_arrive();
+}
+
 // Brings one slab to L2.
 template <typename... Coordinates>
 __device__ void tma_prefetch(const CUtensorMap& map, Coordinates... coordinates) {
@@ -74,6 +90,20 @@ __device__ void tma_prefetch(const CUtensorMap& map, Coordinates... coordinates)
 
 __device__ inline void bulk_load(void* shared, const void* global, int bytes, uint64_t* barrier) {
   cute::SM90_BULK_COPY_G2S::copy(global, barrier, shared, bytes);
+}
+
+__device__ inline void bulk_load(void* shared, const void* global, int bytes, uint64_t* barrier,
+                                 uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1], %2, [%3], %4;" ::"r"(cuda::shared_address(shared)),
+      "l"(global), "r"(bytes), "r"(cuda::shared_address(barrier)), "l"(policy)
+      : "memory");
+}
+
+__device__ inline void bulk_prefetch(const void* global, int bytes, uint64_t policy) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(global),
+               "r"(bytes), "l"(policy));
 }
 
 // Adds floats to global memory, and returns once shared memory has been read.

@@ -12,6 +12,8 @@ namespace pk::sm90 {
 namespace gmma = cute::SM90::GMMA;
 using cuda::Tile;
 
+constexpr int kWgmmaRows = 64;
+
 // A tile as an operand. The inner dimension runs along its rows (K) or down its columns (MN).
 template <gmma::Major kMajor_, int kSlabBytes>
 struct Operand {
@@ -21,9 +23,14 @@ struct Operand {
   // The matrix descriptor of the step-th 16 of the inner dimension.
   __device__ uint64_t descriptor(int step) const {
     constexpr uint64_t kSwizzle128 = uint64_t{1} << 62, kEightRows = uint64_t{1024 / 16} << 32;
+    return kSwizzle128 | kEightRows | (from(step).start + (kSlabBytes / 16 << 16));
+  }
+
+  // The operand from that step on. Unless that starts a slab, it ends with the slab.
+  __device__ Operand from(int step) const {
     constexpr bool kAlongRows = kMajor == gmma::Major::K;
     const uint32_t bytes = kAlongRows ? step / 4 * kSlabBytes + step % 4 * 32 : step * 16 * 128;
-    return kSwizzle128 | kEightRows | (start + bytes / 16 + (kSlabBytes / 16 << 16));
+    return {start + bytes / 16};
   }
 };
 
@@ -36,6 +43,13 @@ template <typename T, int kRows, int kColumns>
 __device__ auto mn_major(Tile<T, kRows, kColumns>& tile, int first_slab = 0) {
   return Operand<gmma::Major::MN, kRows * 128>{cuda::shared_address(&tile) / 16 +
                                                first_slab * kRows * 8};
+}
+
+// In a cluster, an address also holds the block's rank, which must not reach the
+// descriptor's other fields.
+template <gmma::Major kMajor, typename T, int kRows, int kColumns>
+__device__ auto operand_in_cluster(Tile<T, kRows, kColumns>& tile) {
+  return Operand<kMajor, kRows * 128>{cuda::shared_address(&tile) / 16 % (1 << 14)};
 }
 
 // The instructions for a dtype and a number of columns; any other pair does not compile. The left
@@ -51,14 +65,14 @@ struct Atoms;
     template <gmma::Major kB>                                                   \
     using RS = gmma::MMA_64x##columns##x16_F32##types##_RS<gmma::Major::K, kB>; \
   };
-PK_WGMMA_ATOMS(Half, F16F16, 64)
-PK_WGMMA_ATOMS(Half, F16F16, 128)
-PK_WGMMA_ATOMS(Half, F16F16, 192)
-PK_WGMMA_ATOMS(Half, F16F16, 256)
-PK_WGMMA_ATOMS(BFloat16, BF16BF16, 64)
-PK_WGMMA_ATOMS(BFloat16, BF16BF16, 128)
-PK_WGMMA_ATOMS(BFloat16, BF16BF16, 192)
-PK_WGMMA_ATOMS(BFloat16, BF16BF16, 256)
+#define PK_WGMMA_WIDTH(columns) \
+  PK_WGMMA_ATOMS(Half, F16F16, columns) PK_WGMMA_ATOMS(BFloat16, BF16BF16, columns)
+PK_WGMMA_WIDTH(32)
+PK_WGMMA_WIDTH(64)
+PK_WGMMA_WIDTH(128)
+PK_WGMMA_WIDTH(192)
+PK_WGMMA_WIDTH(256)
+#undef PK_WGMMA_WIDTH
 #undef PK_WGMMA_ATOMS
 
 template <typename Atom, size_t... kIndex, typename... Operands>
@@ -83,6 +97,18 @@ __device__ void wgmma_async(float (&sums)[kCount], A a, B b, bool continues) {
 #pragma unroll
   for (int step = 0; step < kInner / 16; ++step) {
     issue_wgmma<Atom>(sums, continues || step > 0, std::make_index_sequence<kCount>(),
+                      a.descriptor(step), b.descriptor(step));
+  }
+  cute::warpgroup_commit_batch();
+}
+
+// Starts sums += a b, or unless it `adds`, sums = a b, for one slab of the inner dimension.
+template <typename Atom, int kCount, typename A, typename B>
+__device__ void wgmma_slab(float (&sums)[kCount], A a, B b, bool adds) {
+  cute::warpgroup_arrive();
+#pragma unroll
+  for (int step = 0; step < 4; ++step) {
+    issue_wgmma<Atom>(sums, adds || step > 0, std::make_index_sequence<kCount>(),
                       a.descriptor(step), b.descriptor(step));
   }
   cute::warpgroup_commit_batch();

@@ -135,7 +135,7 @@ int convert(const Problem& p, const Conversion& conversion, unsigned size,
 
 Kernel choose_kernel(const pk_attention_params& p) {
 #if PK_WGMMA
-  if (uses_hopper(p) && !has_extras(p)) {
+  if (uses_hopper(p.as_sm) && !has_extras(p)) {
     const bool is_wide = std::max(p.head_size, p.value_size) > 2 * kSlab;
     return is_wide ? wide_wgmma_kernel(p) : wgmma_kernel(p);
   }

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "common/cuda/architecture.cuh"
 #include "ops/attention/plan.cuh"
 
 namespace pk::attention {
@@ -19,10 +20,6 @@ inline int gpu_status(const pk_attention_params& p) {
   if (PK_NEWEST_SM < 80 || device_attribute(cudaDevAttrComputeCapabilityMajor) < 8)
     return cudaErrorNoKernelImageForDevice;
   return PK_OK;
-}
-
-inline bool uses_hopper(const pk_attention_params& p) {
-  return !p.as_sm && device_attribute(cudaDevAttrComputeCapabilityMajor) == 9;
 }
 
 }  // namespace pk::attention

@@ -48,8 +48,10 @@ Kernel choose_kernel(const pk_attention_params& p) {
   const bool is_decoding = mean_length(p, p.queries) * heads_that_share(p) <= kMmaRows;
   const Kernel kernel = mma_kernel(p, is_decoding);
 #if PK_WGMMA
-  if (uses_hopper(p) && !is_decoding && p.keys && tile_heads_for(p, kernel) == 1)
-    return wgmma_kernel(p);
+  if (uses_hopper(p.as_sm) && p.keys) {
+    if (is_decoding && !has_extras(p) && !p.row_bounds.data) return decoding_kernel(p);
+    if (!is_decoding && tile_heads_for(p, kernel) == 1) return wgmma_kernel(p);
+  }
 #endif
   return kernel;
 }

@@ -30,6 +30,8 @@ struct Problem : Tiling {
 
   // Columns run a section at a time, which keeps their keys in L2. Within a section the last tiles
   // start first: under a causal mask they are the longest. Says whether the tile has any query.
+  // If splits are interleaved, a job has every `splits`-th block from its last.
+  template <bool kInterleaves = false>
   __device__ bool find(unsigned index, Job& job) const {
     const unsigned split_jobs = columns * tiles, left = index % split_jobs, column = left / tiles;
     const unsigned last = columns - last_section_columns;
@@ -54,6 +56,7 @@ struct Problem : Tiling {
     const int each = seen.begin < seen.end ? (end - begin + splits - 1) / splits : 0;
     job.first_block = begin + job.split * each;
     job.end_block = each ? min(end, job.first_block + each) : 0;
+    if (kInterleaves) job.first_block = begin, job.end_block = each ? end - job.split : 0;
     return job.first_query < job.sequence.end_query;
   }
 
@@ -107,7 +110,8 @@ struct Kernel {
   bool is_one_warp = false;
 };
 
-Kernel wgmma_kernel(const pk_attention_params& p);                  // With one head in a tile.
+Kernel wgmma_kernel(const pk_attention_params& p);     // With one head in a tile.
+Kernel decoding_kernel(const pk_attention_params& p);  // Hopper's, without FlashMask or extras.
 Kernel mma_kernel(const pk_attention_params& p, bool is_decoding);  // For decoding, of 16 rows.
 
 }  // namespace pk::attention::forward

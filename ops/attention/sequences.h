@@ -7,8 +7,6 @@
 
 namespace pk::attention {
 
-PK_INLINE constexpr int64_t greater(int64_t a, int64_t b) { return a > b ? a : b; }
-
 inline pk_attention_params with_defaults(pk_attention_params p) {
   if (!p.value_size) p.value_size = p.head_size;
   if (!p.softmax_scale) p.softmax_scale = 1 / std::sqrt(static_cast<float>(p.head_size));

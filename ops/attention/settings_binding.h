@@ -1,9 +1,7 @@
 // What every attention binding takes from Paddle's flags and the environment.
 #pragma once
 
-#include <cstdlib>
-
-#include "common/binding/call.h"
+#include "common/binding/imitation.h"
 #include "ops/attention/attention.h"
 #if __has_include("paddle/common/flags.h")
 #include "paddle/common/flags.h"
@@ -24,12 +22,7 @@ T paddle_flag(const char* name, T absent) {
 inline void read_gpu_settings(const Call& call, pk_attention_params& p) {
   call.require_sm80("this", "a tensor-core kernel");
   p.deterministic = paddle_flag("cudnn_deterministic", false);
-  if (const char* sm = std::getenv("PADDLE_KERNELS_ATTENTION_SM")) {
-    const std::string chosen = sm;
-    call.require(chosen == "80" || chosen == "86",
-                 "PADDLE_KERNELS_ATTENTION_SM must be 80 or 86, got ", chosen);
-    p.as_sm = std::stoi(chosen);
-  }
+  p.as_sm = imitated_sm(call, "PADDLE_KERNELS_ATTENTION_SM");
 }
 
 }  // namespace pk::binding

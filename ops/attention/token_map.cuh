@@ -13,7 +13,7 @@ template <bool kRagged>
 class TokenMap {
  public:
   int describe(const pk_tensor& tensor, int64_t batch, int64_t tokens, int64_t heads, int64_t size,
-               int tile_rows) {
+               int tile_rows, bool fetches_pairs = false) {
     tensor_ = tensor, tokens_ = tokens;
     const int64_t* stride = tensor.stride;
     const sm90::Axis low{kDigits, kChunk}, high{kDigits, kDigits * kChunk};
@@ -21,7 +21,8 @@ class TokenMap {
                                {tokens, stride[1]},
                                kRagged ? low : sm90::Axis{heads, stride[2]},
                                kRagged ? high : sm90::Axis{batch, stride[0]}};
-    return sm90::make_tensor_map(map_, static_cast<uint16_t*>(tensor.data), axes, tile_rows);
+    return sm90::make_tensor_map(map_, static_cast<uint16_t*>(tensor.data), axes, tile_rows,
+                                 fetches_pairs);
   }
 
   template <sm90::CacheHint kHint = sm90::CacheHint::EVICT_NORMAL, typename To>
@@ -35,6 +36,8 @@ class TokenMap {
       sm90::tma_load<kHint>(tile, map_, barrier, 0, first, head, batch);
     }
   }
+
+  __device__ void prefetch_descriptor() const { cute::prefetch_tma_descriptor(&map_); }
 
   // Brings a slab to L2, unless the map is ragged.
   __device__ void prefetch(int feature, int batch, int head, int first) const {

@@ -1,5 +1,6 @@
 // FP8 casts and products. Python makes a layer's passes from those; graphs get one operator, whose
 // backward casts again.
+#include "common/binding/imitation.h"
 #include "common/binding/operator.h"
 #include "common/binding/rows.h"
 #include "ops/fp8/formats.h"
@@ -49,16 +50,24 @@ class Operand {
   pk_fp8_matrix matrix;
 };
 
+// Makes what is cast from x: a norm if there is a weight, or SwiGLU of the last axis's halves.
+struct Prologue {
+  Tensor norm_weight, norm_bias;
+  double epsilon, weight_offset;
+  bool is_gated;
+};
+
 struct CastOptions {
   int format, scaling;
   bool keeps_rows = true, transposes = false, shows_infinities = true;
   Tensor scale, amax,
       bias;  // The sums over the rows are wanted if there is a bias, and are like it.
+  Prologue prologue;
 };
 
 struct Casts {
   Quantized plain, transposed;
-  Tensor sums;
+  Tensor sums, mean, invvar;
 };
 
 Casts cast(const char* op, const char* name, In x, const CastOptions& o) {
@@ -67,6 +76,13 @@ Casts cast(const char* op, const char* name, In x, const CastOptions& o) {
   call.require_floats(name, x, x.shape());
   const Rows<1> merged(leading, {x});
   pk_fp8_cast_params p{merged.size(0), x.shape().back(), merged[0]};
+  Shape shape = x.shape();
+  if (o.prologue.is_gated) {
+    call.require(p.columns % 2 == 0, name, "'s last axis must be even, got shape ", shape);
+    shape.back() = p.columns /= 2, p.up = p.x;
+    if (p.x.data)
+      p.up.data = static_cast<char*>(p.x.data) + p.columns * p.x.stride[1] * dtype_bytes(p.x.dtype);
+  }
   const auto room = [&](const Shape& shape, int64_t rows, int64_t columns, pk_fp8_matrix& matrix) {
     const Quantized q{call.empty(shape, DataType::UINT8),
                       call.empty(scales_shape(o.scaling, rows, columns), DataType::FLOAT32),
@@ -75,12 +91,20 @@ Casts cast(const char* op, const char* name, In x, const CastOptions& o) {
     return q;
   };
   Casts result{{}, {}, call.empty_like(o.bias)};
-  if (o.keeps_rows) result.plain = room(x.shape(), p.rows, p.columns, p.cast);
+  if (o.keeps_rows) result.plain = room(shape, p.rows, p.columns, p.cast);
   if (o.transposes) result.transposed = room({p.columns, p.rows}, p.columns, p.rows, p.transposed);
   p.scale = call.typed("scale", o.scale, {}, DataType::FLOAT32);
   p.amax = call.typed("amax", o.amax, {}, DataType::FLOAT32);
   p.sums = call.floats("bias", result.sums, {p.columns});
   p.shows_infinities = o.shows_infinities;
+  if (const Prologue& norm = o.prologue; norm.norm_weight.defined()) {
+    p.norm_weight = call.floats("ln_weight", norm.norm_weight, {p.columns});
+    p.norm_bias = call.floats("ln_bias", norm.norm_bias, {p.columns});
+    result.invvar = call.empty({p.rows}, DataType::FLOAT32);
+    if (norm.norm_bias.defined()) result.mean = call.empty_like(result.invvar);
+    p.mean = view(result.mean), p.invvar = view(result.invvar);
+    p.epsilon = norm.epsilon, p.weight_offset = norm.weight_offset;
+  }
   call.run(PK_KERNEL(pk_fp8_cast), p);
   return result;
 }
@@ -97,18 +121,19 @@ Tensor multiply(const char* op, const Quantized& a, const Quantized& b, In bias,
   call.require_floats("the result", y, shape);
   call.run(PK_KERNEL(pk_fp8_matmul),
            pk_fp8_matmul_params{left.rows, left.columns, right.rows, left.matrix, right.matrix,
-                                call.floats("bias", bias, {right.rows}), as_matrix(y)});
+                                call.floats("bias", bias, {right.rows}), as_matrix(y),
+                                imitated_gemm_sm(call)});
   return y;
 }
 
 constexpr const char* kLinear = "fp8.linear";
 
-void check_linear(In x, In weight, Optional bias) {
+void check_linear(In x, In weight, Optional bias, bool is_gated) {
   const Call call(kLinear, "x", x);
   leading_axes(call, "x", x);
   call.require_floats("x", x, x.shape());
   const int64_t outputs = call.shape("weight", weight, 2)[1];
-  call.floats("weight", weight, {x.shape().back(), outputs});
+  call.floats("weight", weight, {x.shape().back() / (1 + is_gated), outputs});
   call.floats("bias", bias, {outputs});
 }
 
@@ -124,7 +149,7 @@ CastOptions transposed_alone(CastOptions options) {
 }
 
 Tensors forward(In x, In weight, Optional bias, bool by_blocks) {
-  check_linear(x, weight, bias);
+  check_linear(x, weight, bias, false);
   const Casts w = cast(kLinear, "weight", weight, transposed_alone(for_weight(by_blocks)));
   return {multiply(kLinear, cast(kLinear, "x", x, for_input(by_blocks)).plain, w.transposed, bias,
                    x.dtype())};
@@ -148,11 +173,16 @@ Specs infer(const Specs& inputs, const AttributeOf&) {
 }
 
 Tensors python_cast(In x, int format, int scaling, bool keeps_rows, bool transposes,
-                    bool shows_infinities, Optional scale, Optional amax, Optional bias) {
-  const auto [plain, transposed, sums] =
-      cast("fp8.quantize", "x", x,
-           {format, scaling, keeps_rows, transposes, shows_infinities, scale, amax, bias});
-  return {plain.codes, plain.inverse_scales, transposed.codes, transposed.inverse_scales, sums};
+                    bool shows_infinities, Optional scale, Optional amax, Optional bias,
+                    Optional norm_weight, Optional norm_bias, double epsilon, double weight_offset,
+                    bool is_gated) {
+  const Prologue prologue{norm_weight, norm_bias, epsilon, weight_offset, is_gated};
+  const auto [plain, transposed, sums, mean, invvar] = cast(
+      "fp8.quantize", "x", x,
+      {format, scaling, keeps_rows, transposes, shows_infinities, scale, amax, bias, prologue});
+  return {
+      plain.codes, plain.inverse_scales, transposed.codes, transposed.inverse_scales, sums, mean,
+      invvar};
 }
 
 Tensor python_matmul(In a, In a_scales, int a_format, int a_scaling, In b, In b_scales,
@@ -192,10 +222,11 @@ PK_EXTENSION(module) {
                                  .backward_inputs = joined(inputs, {Grad("y")}),
                                  .infer = infer,
                              });
-  module.attr("check_linear") = function(kLinear, check_linear, inputs);
-  module.attr("cast") = function("fp8.quantize", python_cast,
-                                 {"x", "format", "scaling", "keeps_rows", "transposes",
-                                  "shows_infinities", "scale", "amax", "bias"});
+  module.attr("check_linear") = function(kLinear, check_linear, joined(inputs, {"is_gated"}));
+  module.attr("cast") =
+      function("fp8.quantize", python_cast,
+               {"x", "format", "scaling", "keeps_rows", "transposes", "shows_infinities", "scale",
+                "amax", "bias", "ln_weight", "ln_bias", "epsilon", "weight_offset", "is_gated"});
   module.attr("matmul") = function("fp8.matmul", python_matmul,
                                    {"a", "a_scales", "a_format", "a_scaling", "b", "b_scales",
                                     "b_format", "b_scaling", "dtype", "bias"});

@@ -42,12 +42,6 @@ struct Format {
   }
 };
 
-// Keeps NaN, unlike fmaxf. Both must be magnitudes.
-PK_INLINE float greater_magnitude(float a, float b) {
-  const uint32_t x = bit_cast<uint32_t>(a), y = bit_cast<uint32_t>(b);
-  return bit_cast<float>(x > y ? x : y);
-}
-
 PK_INLINE bool has_blocks(int64_t scaling) { return scaling >= PK_BY_BLOCK; }
 
 PK_INLINE int64_t block_down(int64_t scaling, int64_t row) {
@@ -62,6 +56,11 @@ PK_INLINE int64_t blocks_across(int64_t scaling, int64_t columns) {
   return has_blocks(scaling) ? ceil_div(columns, kBlock) : 1;
 }
 
+PK_INLINE float scale_of_block(const pk_fp8_matrix& m, float amax) {
+  const float scale = Format::of(m.format).scale_for(amax);
+  return has_blocks(m.scaling) ? bit_cast<float>(bit_cast<uint32_t>(scale) & 0x7f800000) : scale;
+}
+
 // Of a row's 128 columns with this index.
 PK_INLINE float inverse_scale(const pk_fp8_matrix& m, int64_t row, int64_t strip) {
   return *address<float>(m.inverse_scales, block_down(m.scaling, row),
@@ -74,6 +73,16 @@ inline int status_of(const pk_fp8_matrix& m) {
   const bool is_known = (m.format == PK_E4M3 || m.format == PK_E5M2) && m.scaling >= PK_BY_TENSOR &&
                         m.scaling <= PK_BY_BLOCK_2D;
   return is_known ? PK_OK : PK_UNSUPPORTED_LAYOUT;
+}
+
+inline int status_of(const pk_fp8_cast_params& p) {
+  if (!are_floats(p.x, p.sums, p.norm_weight, p.norm_bias) || !are_of(p.x.dtype, p.up) ||
+      !are_of(PK_FLOAT32, p.scale, p.amax, p.mean, p.invvar)) {
+    return PK_UNSUPPORTED_DTYPE;
+  }
+  if (p.norm_weight.data && (p.up.data || (p.rows && !p.invvar.data))) return PK_UNSUPPORTED_LAYOUT;
+  PK_RETURN_IF_FAILED(status_of(p.cast));
+  return status_of(p.transposed);
 }
 
 inline int status_of(const pk_fp8_matmul_params& p) {

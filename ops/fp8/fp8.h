@@ -28,6 +28,14 @@ typedef struct pk_fp8_cast_params {
   pk_tensor amax;            // One fp32, optional: is raised to x's.
   pk_tensor sums;            // (columns), optional: gets x's sum over its rows.
   int64_t shows_infinities;  // Casts them to NaN, so that loss scaling notices an overflow.
+
+  // With one of these, what is cast is first made from x, and rounded to x's dtype.
+  pk_tensor up;           // Like x: silu(x) up.
+  pk_tensor norm_weight;  // (columns): (x - mean) invvar (norm_weight + weight_offset) + norm_bias.
+  pk_tensor norm_bias;    // (columns), optional.
+  pk_tensor invvar;       // (rows) fp32, written: 1 / sqrt(the mean of (x - mean)^2 + epsilon).
+  pk_tensor mean;         // (rows) fp32, written. If absent, it is 0.
+  double epsilon, weight_offset;
 } pk_fp8_cast_params;
 
 // y = a b^T + bias. Each 128 of the inner dimension are scaled, and added up in fp32.
@@ -37,6 +45,7 @@ typedef struct pk_fp8_matmul_params {
   pk_fp8_matrix b;  // (columns, inner)
   pk_tensor bias;   // (columns), optional.
   pk_tensor y;      // (rows, columns)
+  int64_t as_sm;    // If not 0, Hopper runs the kernel for sm_89, to test or time it.
 } pk_fp8_matmul_params;
 
 // Delayed scaling. Each column's scale becomes that of the greatest amax in its history, and stays

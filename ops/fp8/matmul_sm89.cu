@@ -2,9 +2,8 @@
 // dimension by 128, two steps behind its copies. After each step it scales the sums, in fp32.
 //
 // The fragments of two 8-bit neighbours lie as those of one half, so the tiles are of halves.
-#include "common/cuda/loops.cuh"
 #include "common/cuda/mma_sm80.cuh"
-#include "ops/fp8/formats.h"
+#include "ops/fp8/matmul.cuh"
 
 #if PK_FP8
 
@@ -39,7 +38,7 @@ namespace {
 
 using namespace pk::cuda;
 
-constexpr int kTile = 128, kWarps = 8, kThreads = kWarps * kWarp, kStages = 3, kChunk = 16;
+constexpr int kTile = 128, kWarps = 8, kThreads = kWarps * kWarp, kStages = 3;
 constexpr int kPairs = kBlock / 2;
 
 using Sums = WarpTile<kTile, kTile, kWarps>;
@@ -90,46 +89,16 @@ __global__ __launch_bounds__(kThreads) void mma_kernel(const pk_fp8_matmul_param
   });
 }
 
-// Where the codes are read from: rows of whole, aligned chunks, padded with zeros.
-pk_tensor readable(Workspace& workspace, const pk_tensor& codes, int64_t rows, int64_t inner) {
-  if (inner % kChunk == 0 && can_pack(codes, 1, kChunk)) return codes;
-  const int64_t pitch = ceil_div(inner, kChunk) * kChunk;
-  return {workspace.take<uint8_t>(rows * pitch), PK_UINT8, {pitch, 1}};
-}
+}  // namespace
 
-void stage_codes(Loops& loops, pk_tensor from, pk_tensor to, int64_t rows, int64_t inner) {
-  if (from.data == to.data) return;
-  loops.for_rows(rows, to.stride[0], [=] __device__(int64_t row, int64_t i) {
-    *address<uint8_t>(to, row, i) = i < inner ? *address<uint8_t>(from, row, i) : 0;
+int multiply_with_mma(const pk_fp8_matmul_params& p, pk_launch* context) {
+  const int64_t blocks = ceil_div(p.rows, kTile) * ceil_div(p.columns, kTile);
+  return with_formats(p, [&](auto a, auto b) {
+    return launch(mma_kernel<decltype(a)::value, decltype(b)::value>,
+                  {blocks, kThreads, kStages * sizeof(Stage)}, context, p);
   });
 }
 
-}  // namespace
-
-PK_EXPORT int pk_fp8_matmul_cuda(const pk_fp8_matmul_params* params, pk_launch* context) {
-  PK_RETURN_IF_FAILED(status_of(*params));
-  pk_fp8_matmul_params p = *params;
-  Loops loops(context);
-  p.a.codes = readable(loops.workspace, p.a.codes, p.rows, p.inner);
-  p.b.codes = readable(loops.workspace, p.b.codes, p.columns, p.inner);
-  if (!loops.workspace.fits()) return PK_NEEDS_WORKSPACE;
-  stage_codes(loops, params->a.codes, p.a.codes, p.rows, p.inner);
-  stage_codes(loops, params->b.codes, p.b.codes, p.columns, p.inner);
-  PK_RETURN_IF_FAILED(loops.status);
-  const auto kernel = p.a.format == PK_E4M3   ? p.b.format == PK_E4M3 ? mma_kernel<PK_E4M3, PK_E4M3>
-                                                                      : mma_kernel<PK_E4M3, PK_E5M2>
-                      : p.b.format == PK_E4M3 ? mma_kernel<PK_E5M2, PK_E4M3>
-                                              : mma_kernel<PK_E5M2, PK_E5M2>;
-  const int64_t blocks = ceil_div(p.rows, kTile) * ceil_div(p.columns, kTile);
-  return launch(kernel, {blocks, kThreads, kStages * sizeof(Stage)}, context, p);
-}
-
 }  // namespace pk::fp8
-
-#else
-
-PK_EXPORT int pk_fp8_matmul_cuda(const pk_fp8_matmul_params*, pk_launch*) {
-  return PK_UNSUPPORTED_DTYPE;
-}
 
 #endif

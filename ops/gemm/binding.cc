@@ -1,4 +1,6 @@
 // weight_only_linear, and quantising and dequantising its weight.
+#include "common/binding/cublas.h"
+#include "common/binding/imitation.h"
 #include "common/binding/operator.h"
 #include "common/binding/rows.h"
 #include "ops/gemm/weight_binding.h"
@@ -31,7 +33,7 @@ class Linear {
     rows.emplace(Shape(shape.begin(), shape.end() - 1), Tensors{x, dy});
     p.tokens = rows->size(0), p.x = (*rows)[0], p.dy = (*rows)[1];
     p.bias = call.floats("bias", bias, {p.outputs});
-    p.activation = activation;
+    p.activation = activation, p.as_sm = imitated_gemm_sm(call);
   }
 
   Tensor forward(DataType dtype) const { return product(p, dtype); }
@@ -47,7 +49,13 @@ class Linear {
     call.run(PK_KERNEL(pk_weight_only_backward), p);
     if (x.numel() == 0) return {call.empty_like(x), dbias};
     if (p.outputs == 0) return {api::full(x.shape(), 0, x.dtype(), x.place()), dbias};
-    const Tensor dx = api::matmul(dsums, dequantized(call, p, dtype), false, true);
+    const Tensor weight = dequantized(call, p, dtype);
+    if (call.on_gpu()) {
+      const Tensor rows = call.empty({p.tokens, p.inputs}, dtype);
+      if (try_product(rows, api::reshape(dsums, {p.tokens, p.outputs}), weight, true, true))
+        return {api::reshape(rows, x.shape()), dbias};
+    }
+    const Tensor dx = api::matmul(dsums, weight, false, true);
     return {dtype == x.dtype() ? dx : api::cast(dx, x.dtype()), dbias};
   }
 

@@ -5,7 +5,8 @@
 // turn, scale each 32 rows' sums in fp32, and add up their totals in a fixed order.
 #include "common/cuda/launch.cuh"
 #include "common/cuda/mma_sm80.cuh"
-#include "ops/gemm/problem.h"
+#include "ops/gemm/decoder.cuh"
+#include "ops/gemm/forward.cuh"
 
 namespace pk::gemm {
 namespace {
@@ -26,23 +27,6 @@ __global__ void copy_factors_kernel(const Problem p, Pack<T, 8>* factors, int64_
 #pragma unroll
   for (int i = 0; i < 8; ++i) values[i] = p.factor(token, row + i / 2 * 8 + i % 2);
   factors[index] = Pack<T, 8>::rounded(values);
-}
-
-// A word's pair of codes less their zero, which both half types hold exactly.
-template <typename T, int kBits>
-__device__ uint32_t decode(uint32_t word, int pair, int zero) {
-  constexpr bool kIsHalf = std::is_same_v<T, Half>;
-  const uint32_t codes = word >> pair * kBits & 0x10001u * ((1 << kBits) - 1);
-  if constexpr (kIsHalf || kBits == 4) {
-    // The last place of kWhole is 1, so a code can be its low bits.
-    constexpr uint32_t kWhole = kIsHalf ? 0x64006400 : 0x43004300;
-    constexpr uint32_t kOne = kIsHalf ? 0x3c003c00 : 0x3f803f80;
-    const Pack<T, 2> offset{{(kWhole + 0x10001u * zero) | 0x80008000}};
-    return Pack<T, 2>{{codes | kWhole}}.multiply_add({{kOne}}, offset).words[0];
-  } else {
-    const float steps[] = {float(int(codes & 0xff) - zero), float(int(codes >> 16) - zero)};
-    return Pack<T, 2>::rounded(steps).words[0];
-  }
 }
 
 template <typename T, int kBits, int kFragments>
@@ -72,10 +56,10 @@ __global__ __launch_bounds__(kWarps* kWarp) void mma_kernel(const Problem p,
           const int64_t column =
               lesser(across * kTileColumns + lane() / 4 + 8 * upper, p.outputs - 1);
           scales[upper] = read(p.scales, group, column);
-          const int zero = p.zero(group, column);
+          const Decoder<T, kBits> decoder(p.zero(group, column));
 #pragma unroll
           for (int i = upper; i < 8; i += 2)
-            left[i] = decode<T, kBits>(words[(8 * run + i) / kPairs], i % kPairs, zero);
+            left[i] = decoder.steps(words[(8 * run + i) / kPairs], i % kPairs).words[0];
         }
 #pragma unroll
         for (int f = 0; f < kFragments; ++f) {
@@ -84,11 +68,8 @@ __global__ __launch_bounds__(kWarps* kWarp) void mma_kernel(const Problem p,
                       lane()];
           float d[4] = {};
 #pragma unroll
-          for (int step = 0; step < 2; ++step) {
-            const uint32_t *w = left + 4 * step, *x = right.words + 2 * step;
-            MmaAtom<T>::fma(d[0], d[1], d[2], d[3], w[0], w[1], w[2], w[3], x[0], x[1], d[0], d[1],
-                            d[2], d[3]);
-          }
+          for (int step = 0; step < 2; ++step)
+            add_mma<T>(d, left + 4 * step, right.words + 2 * step);
 #pragma unroll
           for (int i = 0; i < 4; ++i) totals[(a * kFragments + f) * 4 + i] += d[i] * scales[i / 2];
         }
@@ -126,10 +107,7 @@ int forward(const Problem& p, pk_launch* context) {
 
 }  // namespace
 
-PK_EXPORT int pk_weight_only_forward_cuda(const pk_weight_only_params* params, pk_launch* launch) {
-  PK_RETURN_IF_FAILED(status_of(*params));
-  const Problem p(*params);
-  if (p.tokens * p.outputs == 0) return PK_OK;
+int forward_with_mma(const Problem& p, pk_launch* launch) {
   return dispatch_among<Half, BFloat16>(p.x.dtype, [&](auto type) {
     using T = decltype(type);
     if (p.tokens <= kFragmentTokens) return forward<T, 1>(p, launch);

@@ -2,6 +2,8 @@
 //
 //   w[r, n] = (code[r, n] - zeros[r / group_size, n]) scales[r / group_size, n]
 //
+// Hopper's product rounds the groups' scales to x's dtype, and for more than 32 tokens then w too.
+//
 // The codes lie in tiles of 128 words, each for 16 columns and 256 / bits rows. Word 16 g + 4 t + i
 // has F = 32 / bits fields, low bits first. Field f, with j = i F / 2 + f % (F / 2), is the tile's
 // column g + 8 (j % 2) and row 8 (j / 2) + 2 t + f / (F / 2). Codes beyond the matrix do not count.
@@ -26,6 +28,7 @@ typedef struct pk_weight_only_params {
   pk_tensor dsums;     // (tokens, outputs): the gradient of x w + bias.
   pk_tensor dbias;     // (outputs), optional.
   int64_t activation;
+  int64_t as_sm;  // 80 picks that GPU's kernels on a newer one, to test or time them.
 } pk_weight_only_params;
 
 // Writes y.

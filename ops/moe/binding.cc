@@ -1,5 +1,6 @@
 // grouped_matmul and moe_mlp. Graphs get operators that take stacked weights. Eager mode gets
 // functions that take lists too, and whose backward is told which gradients are wanted.
+#include "common/binding/imitation.h"
 #include "ops/moe/experts_binding.h"
 #include "ops/moe/route_binding.h"
 
@@ -30,6 +31,7 @@ class Grouped {
     require_tensor_core_input(call, x);
     shape = weights.shape(call, "weights"), shape[1] = rows[1];
     p = {rows[0], shape[0], shape[1], shape[2], activation, view(x)};
+    p.as_sm = imitated_gemm_sm(call);
     p.weights = weights.checked(call, "weights", shape);
     p.bias = call.floats("bias", bias, {p.expert_count, p.outputs});
     p.ends = call.integers("ends", ends, {p.expert_count});
@@ -89,6 +91,7 @@ class Mlp {
     call.require(up.defined() || sizes[1] == 0 || gate.shape(call, "gate")[2] != sizes[1],
                  "up must be a tensor, got None, unless gate holds both halves");
     p = {0, sizes[0], choices.back(), leading.back(), sizes[1], activation};
+    p.as_sm = imitated_gemm_sm(call);
     leading.pop_back();
     describe(weights, p.gate, p.up, p.down);
   }

@@ -42,8 +42,8 @@ inline RowProduct product_of(const pk_grouped_matmul_params& p, const Schedule& 
 template <typename Device>
 int grouped_forward(const pk_grouped_matmul_params& p, pk_launch* launch) {
   PK_RETURN_IF_FAILED(status_of(p));
-  Device device(launch);
-  const Schedule schedule = Schedule::in(device.workspace, p.expert_count, p.rows);
+  Device device(launch, p.as_sm);
+  const Schedule schedule = device.schedule(p.expert_count, p.rows, p.weights.bits);
   const Matrices weights = matrices_on(device, p.weights, p.expert_count, p.inputs, p.outputs);
   float* filler = device.workspace.take(1);
   PK_RETURN_IF_FAILED(device.start(p.x.dtype));
@@ -57,8 +57,8 @@ int grouped_forward(const pk_grouped_matmul_params& p, pk_launch* launch) {
 template <typename Device>
 int grouped_backward(const pk_grouped_matmul_params& p, pk_launch* launch) {
   PK_RETURN_IF_FAILED(status_of(p));
-  Device device(launch);
-  const Schedule schedule = Schedule::in(device.workspace, p.expert_count, p.rows);
+  Device device(launch, p.as_sm);
+  const Schedule schedule = device.schedule(p.expert_count, p.rows, false);
   const Matrices weights = matrices_on(device, p.weights, p.expert_count, p.inputs, p.outputs);
   const Matrices dweights = matrices_on(device, p.dweights, p.expert_count, p.inputs, p.outputs);
   const pk_tensor dsums =

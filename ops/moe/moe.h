@@ -48,6 +48,7 @@ typedef struct pk_grouped_matmul_params {
   pk_experts weights, dweights;  // (inputs, outputs)
   pk_tensor bias, dbias;         // (expert_count, outputs), optional.
   pk_tensor y, dy;               // (rows, outputs)
+  int64_t as_sm;                 // As in weight_only.h.
 } pk_grouped_matmul_params;
 
 // y[t] = sum over j of shares[t, j] (activation(x[t] gate[e]) * (x[t] up[e])) down[e], where
@@ -64,6 +65,7 @@ typedef struct pk_moe_mlp_params {
   // (tokens k, 2 intermediate): x gate and x up, sorted by expert. The backward reads them, and the
   // forward writes them if they are present.
   pk_tensor sums;
+  int64_t as_sm;  // As in weight_only.h.
 } pk_moe_mlp_params;
 
 // A backward writes those gradients that are present. An idle expert's are zeros.

@@ -6,6 +6,20 @@
 
 namespace pk::moe {
 
+void Cpu::sort(const Sorting& s) {
+  int64_t* const starts = s.schedule.starts;
+  std::fill_n(starts, s.schedule.experts + 1, 0);
+  for (int64_t pair = 0; pair < s.schedule.rows; ++pair) {
+    const int64_t expert = s.expert_of(pair);
+    s.row_of_pair[pair] = expert < 0 ? expert : starts[expert + 1]++;
+  }
+  s.schedule.accumulate();
+  for (int64_t pair = 0; pair < s.schedule.rows; ++pair) {
+    if (int64_t& row = s.row_of_pair[pair]; row >= 0)
+      s.token_of_row[row += starts[s.expert_of(pair)]] = pair / s.k;
+  }
+}
+
 PK_EXPORT int pk_moe_route_forward_cpu(const pk_moe_route_params* params, pk_launch* launch) {
   return route<Cpu, false>(*params, launch);
 }

@@ -19,6 +19,7 @@ enum class Epilogue {
   kGated,      // activation(sum) * (the same product with `up`)
   kSlope,      // activation'(sum + bias) * other
   kAdded,      // sum + other
+  kWithUp,     // sum + (the next `inner` columns of `left`, times `up`)
 };
 
 PK_INLINE float finished(Epilogue epilogue, int64_t activation, float sum, float other) {
@@ -43,6 +44,16 @@ struct RowProduct {
   Matrices up;
   pk_tensor sums;  // (rows, 2 columns), optional: gets a gated product's two sums.
 };
+
+// For kWithUp, where no kernel takes both products at once.
+template <typename Device>
+void run_in_two(Device& device, RowProduct p) {
+  p.epilogue = Epilogue::kActivated;
+  device.run(p);
+  p.left.tensor = from_column(p.left.tensor, p.inner), p.right = p.up;
+  p.epilogue = Epilogue::kAdded, p.other = p.out;
+  device.run(p);
+}
 
 // out[e] = left^T right, over expert e's rows in order.
 struct WeightGradient {

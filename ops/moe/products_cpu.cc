@@ -120,7 +120,7 @@ void Cpu::admit(Matrices& m) {
       std::max(quantized_launch_.workspace_bytes, query.workspace_bytes);
 }
 
-int Cpu::start(int64_t) {
+int Cpu::start(int64_t, bool) {
   workers_ = worker_count(INT32_MAX, INT64_MAX);
   panels_ = reinterpret_cast<float*>(workspace.take<Panels>(workers_ + 1));
   quantized_left_ = workspace.take(kTileRows * quantized_inputs_);
@@ -139,6 +139,7 @@ static void for_each_tile(int64_t tiles, int64_t operations, int most_workers, f
 }
 
 void Cpu::run(const RowProduct& p) {
+  if (p.epilogue == Epilogue::kWithUp) return run_in_two(*this, p);
   const int factors = p.epilogue == Epilogue::kGated ? 2 : 1, lanes = vector_floats();
   if (p.right.bits && !p.transposes_right) return run_quantized(p);
   const Schedule& s = p.schedule;

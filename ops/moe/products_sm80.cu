@@ -162,8 +162,7 @@ constexpr size_t kSharedBytes = kStages * sizeof(Stage<Half, false>);
 
 }  // namespace
 
-void Gpu::run(const RowProduct& p) {
-  if (status != PK_OK) return;
+void Gpu::run_with_mma(const RowProduct& p) {
   const int64_t blocks = p.schedule.most_tiles() * ceil_div(p.columns, columns_per_block(p));
   status = dispatch_among<Half, BFloat16>(dtype_, [&](auto type) {
     using T = decltype(type);
@@ -172,8 +171,7 @@ void Gpu::run(const RowProduct& p) {
   });
 }
 
-void Gpu::run(const WeightGradient& p) {
-  if (status != PK_OK) return;
+void Gpu::run_with_mma(const WeightGradient& p) {
   const int64_t blocks =
       p.schedule.experts * ceil_div(p.inputs, kTileRows) * ceil_div(p.outputs, 2 * kPanel);
   status = dispatch_among<Half, BFloat16>(dtype_, [&](auto type) {

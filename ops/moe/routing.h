@@ -1,4 +1,5 @@
-// Routing and its gradient (moe.h). One thread serves a token, with its scores in the workspace.
+// Routing and its gradient (moe.h). A team of threads serves a token, with its scores in the
+// workspace.
 #pragma once
 
 #include "common/tensor.h"
@@ -15,83 +16,103 @@ PK_INLINE bool precedes(const float* values, int64_t a, int64_t b) {
   return x > y || (x == y && a < b);
 }
 
-// The index that follows `previous` in that order, or with -1 the first.
-PK_INLINE int64_t next_best(const float* values, int64_t count, int64_t previous) {
-  int64_t best = -1;
-  for (int64_t i = 0; i < count; ++i) {
-    if ((best < 0 || precedes(values, i, best)) && (previous < 0 || precedes(values, previous, i)))
-      best = i;
-  }
-  return best;
-}
+// A member of the team takes every Team::kSize-th index, from its rank on. Team::reduce and
+// Team::sync also make the members' writes visible to each other.
+template <typename Team>
+struct Member : pk_moe_route_params {
+  int64_t token, rank;
+  float *scores, *keys;  // In the backward the keys are the scores' gradients.
 
-struct Router : pk_moe_route_params {
-  float* scratch;
-
-  PK_INLINE int64_t floats_per_token() const { return 2 * expert_count + groups; }
-
-  PK_INLINE void forward(int64_t token) const {
-    float *scores = scored(token), *keys = scores + expert_count;
-    for (int64_t e = 0; e < expert_count; ++e) keys[e] = scores[e] + read_or_zero(bias, e);
-    if (groups && k) limit_to_top_groups(keys, keys + expert_count);
-    for (int64_t j = 0, e = -1; j < k; ++j)
-      *address<int32_t>(experts, token, j) = e = next_best(keys, expert_count, e);
-    const float total = divisor(token, scores);
-    for (int64_t j = 0; j < k; ++j) write(scores[chosen(token, j)] / total, shares, token, j);
-  }
-
-  PK_INLINE void backward(int64_t token) const {
-    float *scores = scored(token), *dscores = scores + expert_count;
-    const float total = divisor(token, scores);
-    float through_total = 0, through_softmax = 0;
-    for (int64_t j = 0; normalizes && j < k; ++j)
-      through_total += read(dshares, token, j) * (scores[chosen(token, j)] / total);
-    for (int64_t e = 0; e < expert_count; ++e) dscores[e] = 0;
-    for (int64_t j = 0; j < k; ++j) {
-      const int64_t e = chosen(token, j);
-      dscores[e] = (read(dshares, token, j) - through_total) / total;
-      through_softmax += dscores[e] * scores[e];
+  PK_INLINE void forward() const {
+    score();
+    for_own(expert_count, [&](int64_t e) { keys[e] = scores[e] + read_or_zero(bias, e); });
+    Team::sync();
+    if (groups && k) limit_to_top_groups(keys + expert_count);
+    for (int64_t j = 0, e = -1; j < k; ++j) {
+      e = next_best(keys, expert_count, e);
+      if (rank == 0) *address<int32_t>(experts, token, j) = e;
     }
-    for (int64_t e = 0; e < expert_count; ++e) {
-      const float rest = is_sigmoid ? dscores[e] * (1 - scores[e]) : dscores[e] - through_softmax;
+    Team::sync();
+    const float total = divisor();
+    for_own(k, [&](int64_t j) { write(scores[chosen(j)] / total, shares, token, j); });
+  }
+
+  PK_INLINE void backward() const {
+    score();
+    for_own(expert_count, [&](int64_t e) { keys[e] = 0; });
+    const float total = divisor();
+    const float through_total = sum(normalizes ? k : 0, [&](int64_t j) {
+      return read(dshares, token, j) * (scores[chosen(j)] / total);
+    });
+    const float through_softmax = sum(k, [&](int64_t j) {
+      const int64_t e = chosen(j);
+      return (keys[e] = (read(dshares, token, j) - through_total) / total) * scores[e];
+    });
+    for_own(expert_count, [&](int64_t e) {
+      const float rest = is_sigmoid ? keys[e] * (1 - scores[e]) : keys[e] - through_softmax;
       write(scores[e] * rest, dlogits, token, e);
-    }
+    });
   }
 
  private:
-  PK_INLINE int64_t chosen(int64_t token, int64_t j) const {
-    return *address<int32_t>(experts, token, j);
+  template <typename Body>
+  PK_INLINE void for_own(int64_t count, const Body& body) const {
+    for (int64_t i = rank; i < count; i += Team::kSize) body(i);
   }
 
-  PK_INLINE float* scored(int64_t token) const {
-    float *scores = scratch + token * floats_per_token(), most = -INFINITY, total = 0;
-    for (int64_t e = 0; e < expert_count; ++e)
-      most = fmaxf(most, scores[e] = read(logits, token, e));
-    for (int64_t e = 0; e < expert_count; ++e)
-      total += scores[e] = is_sigmoid ? 1 / (1 + expf(-scores[e])) : expf(scores[e] - most);
-    for (int64_t e = 0; !is_sigmoid && e < expert_count; ++e) scores[e] /= total;
-    return scores;
-  }
-
-  PK_INLINE float divisor(int64_t token, const float* scores) const {
+  template <typename Term>
+  PK_INLINE float sum(int64_t count, const Term& term) const {
     float total = 0;
-    for (int64_t j = 0; normalizes && j < k; ++j) total += scores[chosen(token, j)];
+    for_own(count, [&](int64_t i) { total += term(i); });
+    return Team::reduce(total, [](float a, float b) { return a + b; });
+  }
+
+  // The index that follows `previous` in the order of `precedes`, or with -1 the first.
+  PK_INLINE int64_t next_best(const float* values, int64_t count, int64_t previous) const {
+    const auto better = [&](int64_t a, int64_t b) {
+      return a < 0 || (b >= 0 && precedes(values, b, a)) ? b : a;
+    };
+    int64_t best = -1;
+    for_own(count, [&](int64_t i) {
+      if (previous < 0 || precedes(values, previous, i)) best = better(best, i);
+    });
+    return Team::reduce(best, better);
+  }
+
+  PK_INLINE int64_t chosen(int64_t j) const { return *address<int32_t>(experts, token, j); }
+
+  PK_INLINE void score() const {
+    float most = -INFINITY;
+    for_own(expert_count,
+            [&](int64_t e) { most = fmaxf(most, scores[e] = read(logits, token, e)); });
+    most = Team::reduce(most, [](float a, float b) { return fmaxf(a, b); });
+    const float total = sum(expert_count, [&](int64_t e) {
+      return scores[e] = is_sigmoid ? 1 / (1 + expf(-scores[e])) : expf(scores[e] - most);
+    });
+    for_own(is_sigmoid ? 0 : expert_count, [&](int64_t e) { scores[e] /= total; });
+    Team::sync();
+  }
+
+  PK_INLINE float divisor() const {
+    const float total = sum(normalizes ? k : 0, [&](int64_t j) { return scores[chosen(j)]; });
     return normalizes ? total + kLeastTotal : 1;
   }
 
-  PK_INLINE void limit_to_top_groups(float* keys, float* merits) const {
+  PK_INLINE void limit_to_top_groups(float* merits) const {
     const int64_t size = expert_count / groups;
     for (int64_t group = 0; group < groups; ++group) {
       const float* own = keys + group * size;
       const int64_t best = next_best(own, size, -1);
-      merits[group] = own[best] + (bias.data && size > 1 ? own[next_best(own, size, best)] : 0);
+      const float second = bias.data && size > 1 ? own[next_best(own, size, best)] : 0;
+      if (rank == 0) merits[group] = own[best] + second;
     }
+    Team::sync();
     int64_t last = -1;
     for (int64_t i = 0; i < top_groups; ++i) last = next_best(merits, groups, last);
-    for (int64_t group = 0; group < groups; ++group) {
-      if (!precedes(merits, last, group)) continue;
-      for (int64_t i = 0; i < size; ++i) keys[group * size + i] = bias.data ? 0 : -INFINITY;
-    }
+    for_own(expert_count, [&](int64_t e) {
+      if (precedes(merits, last, e / size)) keys[e] = bias.data ? 0 : -INFINITY;
+    });
+    Team::sync();
   }
 };
 
@@ -108,11 +129,16 @@ int route(const pk_moe_route_params& p, pk_launch* launch) {
     return PK_UNSUPPORTED_DTYPE;
   if (!has_valid_sizes(p)) return PK_UNSUPPORTED_LAYOUT;
   Device device(launch);
-  Router router{p};
-  router.scratch = device.workspace.take(p.tokens * router.floats_per_token());
+  using Team = typename Device::Team;
+  const int64_t floats_each = 2 * p.expert_count + p.groups;
+  float* scratch = device.workspace.take(p.tokens * floats_each);
   if (!device.workspace.fits()) return PK_NEEDS_WORKSPACE;
-  device.for_each(p.tokens, p.expert_count * (32 + 8 * p.k), [=] PK_ON_DEVICE(int64_t token) {
-    kIsBackward ? router.backward(token) : router.forward(token);
+  const int64_t operations = p.expert_count * (32 + 8 * p.k);
+  device.for_each(p.tokens * Team::kSize, operations, [=] PK_ON_DEVICE(int64_t index) {
+    float* scores = scratch + index / Team::kSize * floats_each;
+    const Member<Team> member{p, index / Team::kSize, index % Team::kSize, scores,
+                              scores + p.expert_count};
+    kIsBackward ? member.backward() : member.forward();
   });
   return device.status;
 }

@@ -16,7 +16,7 @@ from .process import BuildError, run
 DEFAULT_ARCHITECTURES = (75, 80, 90)
 # Each is the macro PK_NAME in the kernels: the first toolkit with it, and the architectures.
 _FEATURES = {
-    "WGMMA": (12.0, range(90, 91), "the attention kernels for Hopper"),
+    "WGMMA": (12.0, range(90, 91), "the kernels for Hopper's tensor cores"),
     "CLUSTERS": (12.1, range(90, 999), "clusters in wide norms and bulk prefetch in the softmax"),
     "FP8": (12.4, range(89, 999), "products in FP8"),
 }

@@ -18,5 +18,12 @@ def _arguments(choose: Choices) -> Arguments:
 
 
 CASES = [
-    Case("fp8.linear", ["fp8"], exported("linear", "paddle_kernels.fp8"), linear_ref, _arguments)
+    Case(
+        "fp8.linear",
+        ["fp8"],
+        exported("linear", "paddle_kernels.fp8"),
+        linear_ref,
+        _arguments,
+        sums_coarsely=True,
+    )
 ]

@@ -33,7 +33,8 @@ def check(device: str, statuses: Sequence[dict[str, Any]]) -> bool:
         except Exception as error:  # Whatever it is, the other operators are still worth checking.
             passed, details = False, f"{type(error).__name__}: {error}"
         else:
-            passed = all(error <= _BOUNDS[dtype] for dtype, error in errors.items())
+            least = _BOUNDS["float16"] if case.sums_coarsely and device != "cpu" else 0
+            passed = all(error <= max(least, _BOUNDS[dtype]) for dtype, error in errors.items())
             details = "  ".join(f"{dtype} {error:.0e}" for dtype, error in errors.items())
         outcomes.append(passed)
         print(f"{case.name:<32} {'ok' if passed else 'FAILED':<7} {details}", flush=True)

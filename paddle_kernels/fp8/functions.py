@@ -29,7 +29,7 @@ def quantize(
     index_among("fp8.quantize", "scaling", scaling, SCALINGS)
     if not paddle.in_dynamic_mode():
         raise NotImplementedError("fp8.quantize needs eager mode")
-    plain, transposed, _ = cast(x, Form(format, scaling), True, transpose, shows_infinities=False)
+    plain, transposed, *_ = cast(x, Form(format, scaling), True, transpose, shows_infinities=False)
     return replace(
         plain, dtype=x.dtype, transposed=transposed and replace(transposed, dtype=x.dtype)
     )

@@ -7,8 +7,7 @@ from paddle import ParamAttr, Tensor
 from paddle.nn import Layer, functional
 from paddle.nn.initializer import Constant
 
-import paddle_kernels
-
+from .prologue import NO_PROLOGUE, Prologue
 from .quantized import index_among
 from .state import Product
 
@@ -50,11 +49,10 @@ class _AfterNorm(Layer):
     def _parameter(self, shape: list[int], attribute: Attribute, is_bias: bool = False) -> Tensor:
         return self.create_parameter(shape, attribute, paddle.get_default_dtype(), is_bias)
 
-    def _normalized(self, x: Tensor) -> Tensor:
-        options: dict[str, Any] = {"epsilon": self.eps, "weight_offset": self.weight_offset}
-        if self.ln_bias is None:
-            return paddle_kernels.rms_norm(x, self.ln_weight, **options)
-        return paddle_kernels.layer_norm(x, self.ln_weight, self.ln_bias, **options)
+    def _input(self, x: Tensor) -> tuple[Tensor, Prologue]:
+        """The first product's. A norm whose result is returned cannot be left to the cast."""
+        norm = Prologue(self.ln_weight, self.ln_bias, self.eps, self.weight_offset)
+        return (norm.applied(x), NO_PROLOGUE) if self.return_layernorm_output else (x, norm)
 
 
 class LayerNormLinear(_AfterNorm):
@@ -82,9 +80,9 @@ class LayerNormLinear(_AfterNorm):
         self.fp8 = Product(recipe, history_length, group, self.weight.place)
 
     def forward(self, x: Tensor, is_first_microbatch: bool | None = None) -> Any:
-        normalized = self._normalized(x)
-        y = self.fp8.linear(normalized, self.weight, self.bias, is_first_microbatch)
-        return (y, normalized) if self.return_layernorm_output else y
+        x, norm = self._input(x)
+        y = self.fp8.linear(x, self.weight, self.bias, is_first_microbatch, norm)
+        return (y, x) if self.return_layernorm_output else y
 
 
 class LayerNormMLP(_AfterNorm):
@@ -117,8 +115,9 @@ class LayerNormMLP(_AfterNorm):
         self.fc2_fp8 = Product(recipe, history_length, group, self.ln_weight.place)
 
     def forward(self, x: Tensor, is_first_microbatch: bool | None = None) -> Any:
-        normalized = self._normalized(x)
-        sums = self.fc1_fp8.linear(normalized, self.fc1_weight, self.fc1_bias, is_first_microbatch)
-        hidden = functional.gelu(sums) if self.activation == "gelu" else paddle_kernels.swiglu(sums)
-        y = self.fc2_fp8.linear(hidden, self.fc2_weight, self.fc2_bias, is_first_microbatch)
-        return (y, normalized) if self.return_layernorm_output else y
+        x, norm = self._input(x)
+        sums = self.fc1_fp8.linear(x, self.fc1_weight, self.fc1_bias, is_first_microbatch, norm)
+        gate = Prologue(is_gated=self.activation == "swiglu")
+        hidden = sums if gate.is_gated else functional.gelu(sums)
+        y = self.fc2_fp8.linear(hidden, self.fc2_weight, self.fc2_bias, is_first_microbatch, gate)
+        return (y, x) if self.return_layernorm_output else y

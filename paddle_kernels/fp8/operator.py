@@ -10,6 +10,7 @@ from .._runtime.amp import amp_dtype, as_dtype
 from .._runtime.autograd import Tensors
 from .._runtime.loading import native
 from .._runtime.operator import Forward, KernelOperator, Operator
+from .prologue import NO_PROLOGUE, Prologue
 from .quantized import Casts, cast, times_transposed
 from .recipes import RECIPES
 
@@ -26,31 +27,38 @@ class Plan(NamedTuple):
 
 
 class _Linear(Operator):
-    """Takes x, the weight, the bias, the result's dtype or None, and a `Plan`."""
+    """Takes x, the weight, the bias, a `Prologue`'s fields, a dtype for y or None, and a `Plan`."""
 
-    input_count = 3
+    input_count = 5
 
     def forward(self, *arguments: Any) -> Tensors:
-        native("fp8").check_linear(*arguments[:3])
-        return self._forward(*arguments)[:1]
+        x, weight, bias, *fields, dtype, plan = arguments
+        prologue = Prologue(*fields)
+        native("fp8").check_linear(x, weight, bias, prologue.is_gated)
+        return self._forward(x, weight, bias, prologue, dtype, plan)[:1]
 
     def forward_for_backward(self, *arguments: Any) -> Forward:
-        x, weight, bias, dtype, plan = arguments
-        native("fp8").check_linear(x, weight, bias)
-        y, kept_x, kept_weight = self._forward(
-            x, weight, bias, dtype, plan, not weight.stop_gradient, not x.stop_gradient
+        x, weight, bias, *fields, dtype, plan = arguments
+        prologue = Prologue(*fields)
+        native("fp8").check_linear(x, weight, bias, prologue.is_gated)
+        needs_dx = any(t is not None and not t.stop_gradient for t in (x, *prologue[:2]))
+        y, inputs, kept_weight = self._forward(
+            x, weight, bias, prologue, dtype, plan, not weight.stop_gradient, needs_dx
         )
         saved = [
             tensor
-            for kept in (kept_x, kept_weight)
+            for kept in (inputs.transposed, kept_weight)
             for tensor in ((kept.data, kept.inverse_scales) if kept else (None, None))
         ]
         trained_bias = None if bias is None or bias.stop_gradient else bias
-        backward = partial(self._backward, plan._replace(weight=None), x.dtype, weight.dtype)
-        return Forward([y], [*saved, trained_bias], backward, [False])
+        has_prologue = prologue.weight is not None or prologue.is_gated
+        saved += [trained_bias, x if has_prologue and needs_dx else None]
+        saved += [*prologue[:2], *inputs.statistics]
+        settings = plan._replace(weight=None), prologue[2:], x.dtype, weight.dtype
+        return Forward([y], saved, partial(self._backward, *settings), [False])
 
     def in_graph(self, *arguments: Any) -> Tensors:
-        x, weight, bias, dtype, plan = arguments
+        x, weight, bias, *_, dtype, plan = arguments
         (y,) = _registered.in_graph(x, weight, bias, plan.recipe == "blockwise")
         return [as_dtype(y, dtype or x.dtype)]
 
@@ -59,39 +67,48 @@ class _Linear(Operator):
         x: Tensor,
         weight: Tensor,
         bias: Tensor | None,
+        prologue: Prologue,
         dtype: paddle.dtype | None,
         plan: Plan,
         keeps_x: bool = False,
         keeps_weight: bool = False,
     ) -> tuple[Any, ...]:
         recipe = RECIPES[plan.recipe]
-        inputs = cast(x, recipe.input, True, keeps_x, scale=plan.scales[0], amax=plan.amaxes[0])
+        options: Any = {"scale": plan.scales[0], "amax": plan.amaxes[0], "prologue": prologue}
+        inputs = cast(x, recipe.input, True, keeps_x, **options)
         weights = plan.weight or cast(weight, recipe.weight, keeps_weight, True)
         y = times_transposed(inputs.plain, weights.transposed, dtype or x.dtype, bias)
-        return y, inputs.transposed, weights.plain if keeps_weight else None
+        return y, inputs, weights.plain if keeps_weight else None
 
     @staticmethod
     def _backward(
         plan: Plan,
+        prologue_options: tuple[Any, ...],
         x_dtype: paddle.dtype,
         weight_dtype: paddle.dtype,
         saved: Tensors,
         gradients: Tensors,
     ) -> Tensors:
         recipe = RECIPES[plan.recipe]
-        x, weight = recipe.input.around(*saved[:2]), recipe.weight.around(*saved[2:4])
-        options: Any = {"scale": plan.scales[1], "amax": plan.amaxes[1], "sums_like": saved[4]}
-        dy = cast(gradients[0], recipe.gradient, bool(weight), bool(x), **options)
-        return [
-            weight and times_transposed(dy.plain, weight, x_dtype),
-            x and times_transposed(x, dy.transposed, weight_dtype),
-            dy.sums,
-        ]
+        inputs, weight = recipe.input.around(*saved[:2]), recipe.weight.around(*saved[2:4])
+        bias, x, norm_weight, norm_bias, *statistics = saved[4:]
+        options: Any = {"scale": plan.scales[1], "amax": plan.amaxes[1], "sums_like": bias}
+        dy = cast(gradients[0], recipe.gradient, bool(weight), bool(inputs), **options)
+        dx, *of_norm = weight and times_transposed(dy.plain, weight, x_dtype), None, None
+        if x is not None:
+            prologue = Prologue(norm_weight, norm_bias, *prologue_options)
+            dx, *of_norm = prologue.gradients(x, statistics, dx)
+        dweight = inputs and times_transposed(inputs, dy.transposed, weight_dtype)
+        return [dx, dweight, dy.sums, *of_norm]
 
 
 _linear = _Linear()
 
 
-def planned_linear(x: Tensor, weight: Tensor, bias: Tensor | None, plan: Plan) -> Tensor:
+def planned_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, plan: Plan, prologue: Prologue = NO_PROLOGUE
+) -> Tensor:
     """AMP decides the result's dtype, and casts nothing."""
-    return _linear(x, weight, bias, amp_dtype(), plan)[0]
+    if not (paddle.in_dynamic_mode() and prologue.fuses(x)):
+        x, prologue = prologue.applied(x), NO_PROLOGUE
+    return _linear(x, weight, bias, *prologue, amp_dtype(), plan)[0]

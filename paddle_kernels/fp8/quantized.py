@@ -7,6 +7,7 @@ import paddle
 from paddle import Tensor
 
 from .._runtime.loading import native
+from .prologue import NO_PROLOGUE, Prologue
 
 # The first two as in ops/fp8/fp8.h, the last as in common/api.h.
 FORMATS, SCALINGS = ("e4m3", "e5m2"), ("tensor", "row", "block", "block2d")
@@ -98,6 +99,7 @@ class Casts(NamedTuple):
     plain: Any  # Each of these two is a Quantized, if it was asked for.
     transposed: Any
     sums: Tensor | None
+    statistics: tuple[Tensor | None, ...]  # A norm's mean and invvar.
 
 
 def cast(
@@ -110,11 +112,12 @@ def cast(
     scale: Tensor | None = None,
     amax: Tensor | None = None,
     sums_like: Tensor | None = None,
+    prologue: Prologue = NO_PROLOGUE,
 ) -> Casts:
     codes = FORMATS.index(form.format), SCALINGS.index(form.scaling)
     options = keeps_rows, transposes, shows_infinities, scale, amax, sums_like
-    *tensors, sums = native("fp8").cast(x, *codes, *options)
-    return Casts(form.around(*tensors[:2]), form.around(*tensors[2:]), sums)
+    *tensors, sums, mean, invvar = native("fp8").cast(x, *codes, *options, *prologue)
+    return Casts(form.around(*tensors[:2]), form.around(*tensors[2:]), sums, (mean, invvar))
 
 
 def times_transposed(

@@ -10,6 +10,7 @@ from paddle.nn import Layer, functional
 from .._runtime.loading import native
 from .mode import current_mode
 from .operator import Plan, planned_linear
+from .prologue import NO_PROLOGUE, Prologue
 from .quantized import Casts, cast, index_among
 from .recipes import RECIPES
 from .replay import decided
@@ -40,14 +41,19 @@ class Product(Layer):
 
     @paddle.jit.not_to_static
     def linear(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, is_first_microbatch: bool | None
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        is_first_microbatch: bool | None,
+        prologue: Prologue = NO_PROLOGUE,
     ) -> Tensor:
         plan, is_repeated = decided(self, lambda: self._plan(weight, is_first_microbatch))
         if plan is None:
-            return functional.linear(x, weight, bias)
+            return functional.linear(prologue.applied(x), weight, bias)
         if is_repeated:  # The input's amax is on record.
             plan = plan._replace(amaxes=(None, plan.amaxes[1]))
-        return planned_linear(x, weight, bias, plan)
+        return planned_linear(x, weight, bias, plan, prologue)
 
     def _plan(self, weight: Tensor, is_first_microbatch: bool | None) -> Plan | None:
         mode, is_delayed = current_mode(), self.recipe == "delayed" and self.training

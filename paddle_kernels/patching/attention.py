@@ -2,20 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
-from .._runtime.amp import amp_dtype
 from .call import Call, View
 from .families import JAMBA_ATTENTIONS
 from .masks import Mask
 from .projections import share_input
 from .rotary import SWAP_HEADS
-from .stock import is_servable, is_stock, kind_of, owner_of, replaced_among
+from .stock import is_servable, is_stock, kind_of, owner_of, replaced_among, suits_products
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -92,16 +91,8 @@ def _served_mask(call: Call, given: Any) -> Mask | None:
 
 
 def _has_kernel(layer: Layer, x: Any) -> bool:
-    if not is_servable(x) or not x.place.is_gpu_place():
-        return is_servable(x)
     size = vars(layer).get("q_head_dim") or layer.head_dim
-    is_half = (amp_dtype() or x.dtype) != paddle.float32
-    return is_half and size <= _LARGEST_GPU_HEAD and _is_ampere_or_later(x.place.gpu_device_id())
-
-
-@cache
-def _is_ampere_or_later(device: int) -> bool:
-    return bool(paddle.device.cuda.get_device_capability(device)[0] >= 8)
+    return suits_products(x) and (size <= _LARGEST_GPU_HEAD or not x.place.is_gpu_place())
 
 
 def _scale(call: Call) -> float | None:

@@ -31,9 +31,6 @@ def obstacle(block: Layer) -> str | None:
     _, *inputs, _ = forms.pop()
     if len(set(inputs)) > 1:
         return "its experts' gate and up projections are not alike"
-    first = _linears(block.experts[0])[0]
-    if (first.codes if _is_quantized(first) else first.weight).place.is_gpu_place():
-        return "it is on a GPU, where the kernels for experts have not been tested"
     return None
 
 

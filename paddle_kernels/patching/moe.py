@@ -18,7 +18,7 @@ from .._runtime.amp import as_dtype
 from . import experts
 from .call import Call
 from .families import MOE_GATES
-from .stock import is_servable, is_stock, is_unobserved, kind_of, owner_of, replaced_among
+from .stock import is_stock, is_unobserved, kind_of, owner_of, replaced_among, suits_products
 
 _METHODS = ("greedy", "group_limited_greedy", "noaux_tc")
 _BYPASSED = ("topkgating", "gate_score_func", "_priority", *(f"_topk_{m}" for m in _METHODS))
@@ -29,7 +29,7 @@ def obstacle(block: Layer) -> str | None:
 
 
 def apply(call: Call) -> None:
-    if not is_servable(call.input) or call.input.ndim != 3:
+    if not suits_products(call.input) or call.input.ndim != 3:
         return
     if _has_routing_gate(call.layer):
         # Its own code goes on to add the shared experts and the auxiliary loss.

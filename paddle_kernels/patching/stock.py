@@ -8,6 +8,8 @@ import paddle
 from paddle import Tensor
 from paddle.nn import Layer, LayerNorm, Linear
 
+from .._runtime.amp import amp_dtype
+
 STATE = "_paddle_kernels"  # The attribute that holds a patched layer's `Switched`.
 
 _LIBRARIES = ("paddle.", "paddlenlp.", "paddleformers.")
@@ -84,6 +86,19 @@ def switches_of(layer: Layer) -> tuple[str, ...]:
 def is_servable(x: Any) -> bool:
     """A tensor that all our operators take."""
     return isinstance(x, Tensor) and x.dtype in _FLOATS and not x.is_dist()
+
+
+def suits_products(x: Any) -> bool:
+    """On a GPU, the kernels with matrix products need half precision and sm_80."""
+    if not is_servable(x) or not x.place.is_gpu_place():
+        return is_servable(x)
+    is_half = (amp_dtype() or x.dtype) != paddle.float32
+    return is_half and _is_ampere_or_later(x.place.gpu_device_id())
+
+
+@cache
+def _is_ampere_or_later(device: int) -> bool:
+    return paddle.device.cuda.get_device_capability(device)[0] >= 8
 
 
 def replaced_among(layer: Layer, *names: str) -> str | None:

@@ -4,10 +4,6 @@
 
 namespace pk::fp8 {
 
-PK_EXPORT int pk_fp8_cast_cpu(const pk_fp8_cast_params* params, pk_launch* launch) {
-  return cast<cpu::Loops>(*params, launch);
-}
-
 PK_EXPORT int pk_fp8_dequantize_cpu(const pk_fp8_cast_params* params, pk_launch* launch) {
   return dequantize<cpu::Loops>(*params, launch);
 }

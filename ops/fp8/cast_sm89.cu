@@ -1,0 +1,184 @@
+// The cast (fp8.h) on the GPU: code = x scale, in both directions, with x's amax and column sums.
+//
+// A thread block owns 128 x 128 elements, and each thread keeps 8 x 8 of them in registers, so it
+// has 8 neighbouring bytes for either direction. Scales of blocks, and given ones, take that one
+// pass. Those of the tensor or of rows need a pass before it, which only measures, and so does a
+// norm.
+#include "common/cuda/loops.cuh"
+#include "ops/fp8/square.cuh"
+
+namespace pk::fp8 {
+namespace {
+
+struct Amaxes {
+  unsigned of_lines[2][kBlock], of_block;
+
+  template <typename Own>
+  __device__ void measure(const Own& square, int line_scaling, bool measures_block) {
+    of_lines[threadIdx.x / kBlock][threadIdx.x % kBlock] = 0;
+    if (threadIdx.x == 0) of_block = 0;
+    __syncthreads();
+    if (square.p.uses(0, line_scaling)) square.template measure_lines<0>(of_lines[0]);
+    if (square.p.uses(1, line_scaling)) square.template measure_lines<1>(of_lines[1]);
+    if (measures_block) square.measure_all(&of_block);
+    __syncthreads();
+  }
+};
+
+template <typename T, Source kSource>
+__global__ __launch_bounds__(kThreads,
+                             sizeof(T) > 2 ? 1
+                             : kSource == kPlain
+                                 ? 4
+                                 : 3) void measure_kernel(const __grid_constant__ Problem p) {
+  __shared__ Amaxes amaxes;
+  const Square<T, kSource> square(p, blockIdx.x);
+  amaxes.measure(square, PK_BY_ROW, p.of_tensor);
+  const int axis = threadIdx.x / kBlock, line = threadIdx.x % kBlock;
+  const int64_t index = int64_t{axis ? square.block[1] : square.block[0]} * kBlock + line;
+  if (p.of_lines[axis] && index < p.size(axis))
+    atomicMax(p.of_lines[axis] + index, amaxes.of_lines[axis][line]);
+  if (threadIdx.x == 0 && p.of_tensor) atomicMax(p.of_tensor, amaxes.of_block);
+}
+
+// The scale of one of a block's lines, whose inverse it stores if no other line or block does.
+__device__ float choose_scale(const Problem& p, int axis, int block, int strip, int line,
+                              const Amaxes& amaxes) {
+  const pk_fp8_matrix& out = p.output(axis);
+  const int64_t index = int64_t{block} * kBlock + line;
+  const bool exists = index < p.size(axis),
+             has_lines = out.scaling == PK_BY_ROW || out.scaling == PK_BY_BLOCK;
+  float scale = 1;
+  if (p.scale.data) {
+    scale = read(p.scale, 0);
+  } else {
+    const unsigned amax = out.scaling == PK_BY_TENSOR  ? *p.of_tensor
+                          : out.scaling == PK_BY_ROW   ? (exists ? p.of_lines[axis][index] : 0)
+                          : out.scaling == PK_BY_BLOCK ? amaxes.of_lines[axis][line]
+                                                       : amaxes.of_block;
+    scale = scale_of_block(out, bit_cast<float>(amax));
+  }
+  const bool is_first_down =
+      has_lines || (line == 0 && (out.scaling != PK_BY_TENSOR || block == 0));
+  const bool is_first_across =
+      has_blocks(out.scaling) ? int64_t{strip} * kBlock < p.size(1 - axis) : strip == 0;
+  if (is_first_down && is_first_across && (exists || out.scaling == PK_BY_TENSOR))
+    *address<float>(out.inverse_scales, block_down(out.scaling, index), strip) = 1 / scale;
+  return scale;
+}
+
+template <typename T, Source kSource>
+__global__ __launch_bounds__(kThreads, sizeof(T) > 2 ? 1 : 3) void cast_kernel(
+    const __grid_constant__ Problem p) {
+  __shared__ Amaxes amaxes;
+  __shared__ float scales[2][kBlock], sums[kThreads / kWarp / 2][kBlock];
+  // The blocks that were measured last may still be in L2.
+  const Square<T, kSource> square(p, gridDim.x - 1 - blockIdx.x);
+  const bool measures_block = p.amax.data || p.uses(0, PK_BY_BLOCK_2D) || p.uses(1, PK_BY_BLOCK_2D);
+  if (measures_block || p.uses(0, PK_BY_BLOCK) || p.uses(1, PK_BY_BLOCK))
+    amaxes.measure(square, PK_BY_BLOCK, measures_block);
+  const int axis = threadIdx.x / kBlock, line = threadIdx.x % kBlock;
+  const int down = square.block[0], across = square.block[1];
+  if (p.output(axis).inverse_scales.data)
+    scales[axis][line] =
+        choose_scale(p, axis, axis ? across : down, axis ? down : across, line, amaxes);
+  if (p.sums.data) square.sum_columns(sums);
+  __syncthreads();
+  if (p.cast.inverse_scales.data) {
+    p.cast.format == PK_E4M3 ? square.template encode<0, true>(scales[0])
+                             : square.template encode<0, false>(scales[0]);
+  }
+  if (p.transposed.inverse_scales.data) {
+    p.transposed.format == PK_E4M3 ? square.template encode<1, true>(scales[1])
+                                   : square.template encode<1, false>(scales[1]);
+  }
+  if (const int64_t column = int64_t{across} * kBlock + line;
+      p.sums.data && axis && column < p.columns)
+    p.partial_sums[down * p.columns + column] =
+        sums[0][line] + sums[1][line] + sums[2][line] + sums[3][line];
+  if (threadIdx.x == 0 && p.amax.data)
+    atomicMax(static_cast<unsigned*>(p.amax.data), amaxes.of_block);
+}
+
+// A warp for each row, which it reads again from the caches if it is centred.
+template <typename T>
+__global__ void statistics_kernel(const __grid_constant__ Problem p) {
+  constexpr int kInFlight = 4;
+  const int64_t row = global_thread() / kWarp;
+  if (row >= p.rows) return;
+  const T* x = address<T>(p.x, row);
+  const auto mean_of = [&](const auto& term) {
+    const int64_t packed = p.reads_packs ? p.columns / kSide * kSide : 0;
+    float total = 0;
+#pragma unroll kInFlight
+    for (int64_t column = lane() * kSide; column < packed; column += kWarp * kSide) {
+      const auto pack = Pack<T, kSide>::load(x + column);
+#pragma unroll
+      for (int i = 0; i < kSide; ++i) total += term(pack[i]);
+    }
+    for (int64_t column = packed + lane(); column < p.columns; column += kWarp)
+      total += term(to_float(x[column * p.x.stride[1]]));
+    return sum_lanes(total) / p.columns;
+  };
+  const float mean = p.mean.data ? mean_of([](float value) { return value; }) : 0;
+  const float variance = mean_of([&](float value) { return (value - mean) * (value - mean); });
+  if (lane() == 0)
+    write(mean, p.mean, row), write(rsqrtf(variance + float(p.epsilon)), p.invvar, row);
+}
+
+template <typename T, Source kSource>
+int run_passes(const Problem& p, int64_t down, unsigned* amaxes, int64_t measured,
+               pk_launch* context) {
+  const Grid grid{down * p.across, kThreads};
+  if (kSource == kNormalized) {
+    PK_RETURN_IF_FAILED(
+        launch(statistics_kernel<T>, {ceil_div(p.rows * kWarp, kThreads), kThreads}, context, p));
+  }
+  if (measured) {
+    PK_RETURN_IF_FAILED(cudaMemsetAsync(amaxes, 0, measured * sizeof(unsigned),
+                                        static_cast<cudaStream_t>(context->stream)));
+    PK_RETURN_IF_FAILED(launch(measure_kernel<T, kSource>, grid, context, p));
+  }
+  return launch(cast_kernel<T, kSource>, grid, context, p);
+}
+
+void add_partial_sums(Loops& loops, const Problem& p, int64_t down) {
+  const pk_tensor sums = p.sums;
+  loops.sum_columns(p.partial_sums, down, p.columns,
+                    [=] __device__(int64_t column, float sum) { write(sum, sums, column); });
+}
+
+}  // namespace
+
+PK_EXPORT int pk_fp8_cast_cuda(const pk_fp8_cast_params* params, pk_launch* context) {
+  PK_RETURN_IF_FAILED(status_of(*params));
+  Problem p{*params};
+  Loops loops(context);
+  // An empty matrix still has scales and sums.
+  const int64_t down = greater(1, ceil_div(p.rows, kBlock));
+  p.across = greater(1, ceil_div(p.columns, kBlock));
+  const int64_t of_rows = p.uses(0, PK_BY_ROW) ? p.rows : 0,
+                of_columns = p.uses(1, PK_BY_ROW) ? p.columns : 0;
+  const bool of_tensor = p.uses(0, PK_BY_TENSOR) || p.uses(1, PK_BY_TENSOR);
+  const int64_t measured = of_rows + of_columns + of_tensor;
+  unsigned* amaxes = loops.workspace.take<unsigned>(measured);
+  p.partial_sums = loops.workspace.take(p.sums.data ? down * p.columns : 0);
+  if (!loops.workspace.fits()) return PK_NEEDS_WORKSPACE;
+  if (of_rows) p.of_lines[0] = amaxes;
+  if (of_columns) p.of_lines[1] = amaxes + of_rows;
+  if (of_tensor) p.of_tensor = amaxes + of_rows + of_columns;
+  p.reads_packs = can_pack(p.x, 1, kSide) && can_pack(p.up, 1, kSide);
+  for (int axis : {0, 1}) p.writes_packs[axis] = can_pack(p.output(axis).codes, 1, kSide);
+
+  loops.status = dispatch(p.x.data ? p.x.dtype : PK_FLOAT32, [&](auto type) {
+    using T = decltype(type);
+    const auto run = p.up.data                        ? run_passes<T, kGated>
+                     : p.norm_weight.data && p.x.data ? run_passes<T, kNormalized>
+                                                      : run_passes<T, kPlain>;
+    return run(p, down, amaxes, measured, context);
+  });
+  if (p.sums.data) add_partial_sums(loops, p, down);
+  return loops.status;
+}
+
+}  // namespace pk::fp8

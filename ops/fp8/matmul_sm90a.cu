@@ -1,0 +1,267 @@
+// y = a b^T + bias on Hopper, in the frame of common/sm90/product.cuh.
+//
+// A warpgroup multiplies a step's 128 inputs for half of its columns at a time, and adds the result
+// to its totals in fp32 while the other warpgroup's product runs. The scales of blocks are first
+// laid out by step, and then arrive with the codes. Other scales are applied at the end.
+#include "common/sm90/product.cuh"
+#include "ops/fp8/matmul.cuh"
+
+namespace pk::fp8 {
+namespace {
+
+using namespace pk::cuda;
+using namespace pk::sm90;
+using namespace pk::sm90::product;
+
+constexpr int kHalfSums = 2 * kPanelSums;
+
+template <int kA, int kB>
+using Atom = std::tuple_element_t<
+    2 * kA + kB,
+    std::tuple<gmma::MMA_64x128x32_F32E4M3E4M3_SS_TN<>, gmma::MMA_64x128x32_F32E4M3E5M2_SS_TN<>,
+               gmma::MMA_64x128x32_F32E5M2E4M3_SS_TN<>, gmma::MMA_64x128x32_F32E5M2E5M2_SS_TN<>>>;
+
+// How many of b's scales a step of a job has: none, one for each half and padding, or all.
+enum StepScales { kNone = 0, kOfHalves = 4, kOfColumns = kJobColumns };
+
+StepScales step_scales(const pk_fp8_matmul_params& p) {
+  if (!has_blocks(p.a.scaling) && !has_blocks(p.b.scaling)) return kNone;
+  return p.b.scaling == PK_BY_TENSOR || p.b.scaling == PK_BY_BLOCK_2D ? kOfHalves : kOfColumns;
+}
+
+struct Product : pk_fp8_matmul_params {
+  MatrixMap a_map, b_map, y_map;
+  const float *a_scales, *b_scales;  // (job down or across, step, row or column)
+  static constexpr bool gathers = false;
+  int down, across, steps;
+  bool stores_panels;
+
+  __device__ unsigned jobs() const { return down * across; }
+
+  // Beyond the last job, one without rows.
+  __device__ Position job(unsigned index) const {
+    const Position own = banded(min(index, jobs() - 1), down, across);
+    return {index < jobs() ? own.down : down, own.across};
+  }
+};
+
+template <int kA, int kB, StepScales kScales>
+struct Work {
+  static constexpr int kProducerRegisters = 24;
+
+  struct Scales {
+    alignas(16) float a[kJobRows], b[kScales ? kScales : 4];
+  };
+
+  struct Shared {
+    Stage stages[kStages];
+    StoreBuffers<kScales == kOfColumns ? 1 : 2> buffers;
+    Scales scales[kStages];
+    Pipeline<kStages> pipeline;
+  };
+
+  // The warps fetch b's two halves, a, and the scales.
+  __device__ static void produce(const Product& p, Shared& s, int warp) {
+    if (!cute::elect_one_sync()) return;
+    for (unsigned index = blockIdx.x, use = 0; has_job(index, p.jobs()); index += gridDim.x) {
+      const Position job = p.job(index);
+      const bool shares = p.job(index ^ 1).across == job.across;
+#pragma unroll 1
+      for (int step = 0; step < p.steps; ++step, ++use) {
+        Stage& stage = s.stages[use % kStages];
+        Scales& scales = s.scales[use % kStages];
+        s.pipeline.producer_acquire(use);
+        const int bytes = warp < 3 ? 2 * sizeof(Panel) : kScales ? sizeof(Scales) : 0;
+        uint64_t* barrier = s.pipeline.producer_expect(use, bytes);
+        if (warp < 2) {
+          if (shares && warp != blockIdx.x % 2) continue;
+          p.b_map.load(stage.right + 2 * warp, barrier, {},
+                       job.across * kJobColumns + warp * kBlock, step * kBlock, shares);
+        } else if (warp == 2) {
+          p.a_map.load(stage.left, barrier, {}, job.down * kJobRows, step * kBlock);
+        } else if (kScales) {
+          const int64_t down = min(job.down, p.down - 1), across = job.across;
+          bulk_load(scales.a, p.a_scales + (down * p.steps + step) * kJobRows, sizeof(scales.a),
+                    barrier);
+          bulk_load(scales.b, p.b_scales + (across * p.steps + step) * kScales, sizeof(scales.b),
+                    barrier);
+        }
+      }
+    }
+  }
+
+  __device__ static void consume(const Product& p, Shared& s, int warp) {
+    float sums[kHalfSums] = {};
+    for (unsigned index = blockIdx.x, use = 0; has_job(index, p.jobs()); index += gridDim.x) {
+      float totals[2 * kHalfSums] = {};
+      for (int step = 0; step < p.steps; ++step, ++use) {
+        Stage& stage = s.stages[use % kStages];
+        const Scales& scales = s.scales[use % kStages];
+        s.pipeline.consumer_wait(use);
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          fence_registers(sums);
+          wgmma_slab<Atom<kA, kB>>(
+              sums, operand_in_cluster<gmma::Major::K>(stage.left[warp / kWarpgroupWarps]),
+              operand_in_cluster<gmma::Major::K>(stage.right[2 * half]), false);
+          float factors[2];
+#pragma unroll
+          for (int lower = 0; kScales && lower < 2; ++lower) {
+            factors[lower] = scales.a[warp * kMmaRows + lane() / 4 + 8 * lower] *
+                             (kScales == kOfHalves ? scales.b[half] : 1);
+          }
+          float2 of_columns[kHalfSums / 4];
+#pragma unroll
+          for (int i = 0; kScales == kOfColumns && i < kHalfSums / 4; ++i)
+            of_columns[i] =
+                reinterpret_cast<const float2*>(scales.b + half * kBlock)[4 * i + lane() % 4];
+          wgmma_wait<0>(sums);
+          if (half) s.pipeline.consumer_release_in_pair(use);
+          add(totals + half * kHalfSums, sums, factors, of_columns);
+        }
+      }
+      store(p, s, warp, p.job(index), totals);
+    }
+  }
+
+  __device__ static void add(float* totals, const float* sums, const float* of_rows,
+                             const float2* of_columns) {
+#pragma unroll
+    for (int first = 0; first < kHalfSums; first += 4) {
+      const float2& pair = of_columns[first / 4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float scale = kScales == kNone       ? 1
+                            : kScales == kOfHalves ? of_rows[i / 2]
+                                                   : of_rows[i / 2] * (i % 2 ? pair.y : pair.x);
+        totals[first + i] += sums[first + i] * scale;
+      }
+    }
+  }
+
+  __device__ static void store(const Product& p, Shared& s, int warp, Position job,
+                               float (&totals)[2 * kHalfSums]) {
+    const int top = job.down * kJobRows, row = top + warp * kMmaRows + lane() / 4;
+    const int left = job.across * kJobColumns;
+    const bool by_column = kScales == kNone && p.b.scaling == PK_BY_ROW;
+    float factors[2] = {1, 1};
+#pragma unroll
+    for (int lower = 0; kScales == kNone && lower < 2; ++lower) {
+      factors[lower] = inverse_scale(p.a, lesser(row + 8 * lower, p.rows - 1), 0) *
+                       (by_column ? 1 : inverse_scale(p.b, 0, 0));
+    }
+    if (by_column || p.bias.data) {
+      finish_columns(p, left, by_column, factors, totals);
+    } else if (kScales == kNone) {
+#pragma unroll
+      for (int i = 0; i < 2 * kHalfSums; ++i) totals[i] *= factors[i / 2 % 2];
+    }
+    if (!p.stores_panels) return store_pairs(p, row, left + lane() % 4 * 2, totals);
+#pragma unroll
+    for (int i = 0; i < kRightPanels; ++i) {
+      const auto store_as = [&](auto type) {
+        s.buffers.template store<decltype(type)>(totals + i * kPanelSums, warp, i, p.y_map, {}, top,
+                                                 left + i * kPanel);
+      };
+      p.y.dtype == PK_FLOAT16 ? store_as(Half()) : store_as(BFloat16());
+    }
+  }
+
+  // Each lane reads every 32nd column's scale and bias, for the whole warp.
+  __device__ static void finish_columns(const Product& p, int left, bool by_column,
+                                        const float* factors, float* totals) {
+    float scales[kJobColumns / kWarp], biases[kJobColumns / kWarp];
+#pragma unroll
+    for (int i = 0; i < kJobColumns / kWarp; ++i) {
+      const int column = lesser(left + i * kWarp + lane(), p.columns - 1);
+      scales[i] = by_column ? *address<float>(p.b.inverse_scales, column) : 1;
+      biases[i] = read_or_zero(p.bias, column);
+    }
+#pragma unroll
+    for (int i = 0; i < kHalfSums; ++i) {
+      const int owner = i / 2 % 4 * 8 + lane() % 4 * 2 + i % 2;
+      const float scale = __shfl_sync(kAllLanes, scales[i / 8], owner);
+      const float bias = __shfl_sync(kAllLanes, biases[i / 8], owner);
+#pragma unroll
+      for (int lower = 0; lower < 2; ++lower) {
+        float& total = totals[i / 2 * 4 + 2 * lower + i % 2];
+        total = total * (factors[lower] * scale) + bias;
+      }
+    }
+  }
+
+  // For fp32, and for rows that TMA cannot address. The panels move to the front in turn.
+  __device__ static void store_pairs(const Product& p, int row, int column, float* totals) {
+    const bool are_whole =
+        p.y.dtype == PK_FLOAT32 && p.y.stride[1] == 1 &&
+        (p.y.stride[0] | p.columns | reinterpret_cast<uintptr_t>(p.y.data) / 4) % 2 == 0;
+#pragma unroll 1
+    for (int panel = 0; panel < kRightPanels; ++panel, column += kPanel) {
+#pragma unroll
+      for (int i = 0; i < kPanelSums; i += 2) {
+        const int own_row = row + i / 2 % 2 * 8, own = column + i / 4 * 8;
+        if (own_row >= p.rows || own >= p.columns) continue;
+        if (are_whole) {
+          *reinterpret_cast<float2*>(address<float>(p.y, own_row) + own) = {totals[i],
+                                                                            totals[i + 1]};
+        } else {
+          write(totals[i], p.y, own_row, own);
+          if (own + 1 < p.columns) write(totals[i + 1], p.y, own_row, own + 1);
+        }
+      }
+#pragma unroll
+      for (int i = kPanelSums; i < 2 * kHalfSums; ++i) totals[i - kPanelSums] = totals[i];
+    }
+  }
+};
+
+int64_t a_scale_floats(const pk_fp8_matmul_params& p) {
+  return step_scales(p) ? ceil_div(p.rows, kJobRows) * kJobRows * ceil_div(p.inner, kBlock) : 0;
+}
+
+int lay_out_scales(const pk_fp8_matmul_params& p, float* scales, pk_launch* context) {
+  const int64_t of_a = a_scale_floats(p), steps = ceil_div(p.inner, kBlock), width = step_scales(p);
+  return for_each(wgmma_scale_floats(p), context, [=] __device__(int64_t index) {
+    const bool is_a = index < of_a;
+    const int64_t own = is_a ? index : index - of_a, size = is_a ? kJobRows : width;
+    const int64_t first = own / size / steps * (is_a ? kJobRows : kJobColumns);
+    const int64_t row = first + own % size * (size == kOfHalves ? kBlock : 1);
+    scales[index] = is_a ? inverse_scale(p.a, lesser(row, p.rows - 1), own / size % steps)
+                         : inverse_scale(p.b, lesser(row, p.columns - 1), own / size % steps);
+  });
+}
+
+}  // namespace
+
+int64_t wgmma_scale_floats(const pk_fp8_matmul_params& p) {
+  return a_scale_floats(p) +
+         ceil_div(p.columns, kJobColumns) * step_scales(p) * ceil_div(p.inner, kBlock);
+}
+
+int multiply_with_wgmma(const pk_fp8_matmul_params& params, float* scales, pk_launch* context) {
+  Product p{params};
+  p.a_scales = scales, p.b_scales = scales + a_scale_floats(p);
+  p.steps = ceil_div(p.inner, kBlock);
+  p.down = ceil_div(p.rows, kJobRows), p.across = ceil_div(p.columns, kJobColumns);
+  p.stores_panels = p.y.dtype != PK_FLOAT32 && has_aligned_rows(p.y, p.rows, p.columns);
+  const auto describe = [&](MatrixMap& map, const pk_tensor& codes, int64_t rows) {
+    return map.describe(static_cast<uint8_t*>(codes.data), rows, p.inner, codes.stride[0], kBlock);
+  };
+  PK_RETURN_IF_FAILED(describe(p.a_map, p.a.codes, p.rows));
+  PK_RETURN_IF_FAILED(describe(p.b_map, p.b.codes, p.columns));
+  if (p.stores_panels) {
+    PK_RETURN_IF_FAILED(p.y_map.describe(static_cast<uint16_t*>(p.y.data), p.rows, p.columns,
+                                         p.y.stride[0], kMmaRows));
+  }
+  PK_RETURN_IF_FAILED(lay_out_scales(params, scales, context));
+  return with_formats(p, [&](auto a, auto b) {
+    constexpr int kA = decltype(a)::value, kB = decltype(b)::value;
+    const auto launch = step_scales(p) == kNone ? launch_product<Work<kA, kB, kNone>, Product>
+                        : step_scales(p) == kOfHalves
+                            ? launch_product<Work<kA, kB, kOfHalves>, Product>
+                            : launch_product<Work<kA, kB, kOfColumns>, Product>;
+    return launch(p, int64_t{p.down} * p.across, context);
+  });
+}
+
+}  // namespace pk::fp8

@@ -1,0 +1,238 @@
+// A thread's 8 x 8 elements of a cast (cast_sm89.cu), in registers.
+#pragma once
+
+#include "common/cuda/pack.cuh"
+#include "common/cuda/warp.cuh"
+#include "common/functions.h"
+#include "ops/fp8/formats.h"
+
+namespace pk::fp8 {
+
+using namespace pk::cuda;
+
+constexpr int kSide = 8, kThreads = kBlock / kSide * (kBlock / kSide);
+constexpr int kLanesAcross = 8;  // So a warp reads whole lines, and writes whole sectors both ways.
+
+enum Source { kPlain, kGated, kNormalized };
+
+struct Problem : pk_fp8_cast_params {
+  unsigned *of_tensor, *of_lines[2];  // Each amax that was measured: of the rows, and the columns.
+  float* partial_sums;                // (blocks down, columns)
+  unsigned across;
+  bool reads_packs, writes_packs[2];
+
+  PK_INLINE const pk_fp8_matrix& output(int axis) const { return axis ? transposed : cast; }
+  PK_INLINE int64_t size(int axis) const { return axis ? columns : rows; }
+  PK_INLINE bool uses(int axis, int scaling) const {
+    return output(axis).inverse_scales.data && output(axis).scaling == scaling && !scale.data;
+  }
+};
+
+// Four values as bytes.
+__device__ inline uint32_t encoded(bool is_e4m3, float a, float b, float c, float d) {
+  uint16_t low = 0, high = 0;
+#if PK_FP8
+  if (is_e4m3) {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(low) : "f"(b), "f"(a));
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(high) : "f"(d), "f"(c));
+  } else {
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(low) : "f"(b), "f"(a));
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(high) : "f"(d), "f"(c));
+  }
+#else
+  const Format format = Format::of(is_e4m3 ? PK_E4M3 : PK_E5M2);
+  low = format.encoded(a) | format.encoded(b) << 8, high = format.encoded(c) | format.encoded(d)
+                                                                                   << 8;
+#endif
+  return low | uint32_t{high} << 16;
+}
+
+// Index 0 of each pair is for the rows, and 1 for the columns.
+template <typename T, Source kSource>
+class Square {
+ public:
+  __device__ Square(const Problem& p, unsigned block)
+      : p(p),
+        block{int(block / p.across), int(block % p.across)},
+        within{
+            int(threadIdx.x / kWarp / 2 * (kWarp / kLanesAcross) + lane() / kLanesAcross) * kSide,
+            int(threadIdx.x / kWarp % 2 * kLanesAcross + lane() % kLanesAcross) * kSide} {
+    load(values, p.x);
+    if constexpr (kSource == kGated) gate();
+    if constexpr (kSource == kNormalized) normalize();
+  }
+
+  // Raises the amax of each of the block's rows, or columns.
+  template <int kAxis>
+  __device__ void measure_lines(unsigned* amaxes) const {
+    keep_packed();
+    float most[kSide];
+#pragma unroll
+    for (int line = 0; line < kSide; ++line) most[line] = line_amax<kAxis>(line);
+    // At each exchange a lane gives up half of its lines.
+    constexpr int kNearest = kAxis ? kLanesAcross : 1,
+                  kLanes = kAxis ? kWarp / kLanesAcross : kLanesAcross;
+    int first = within[kAxis];
+#pragma unroll
+    for (int apart = 1; apart < kLanes; apart *= 2) {
+      const int count = kSide / 2 / apart;
+      const bool is_upper = lane() & apart * kNearest;
+      first += is_upper ? count : 0;
+#pragma unroll
+      for (int i = 0; i < count; ++i) {
+        const float given = is_upper ? most[i] : most[count + i],
+                    kept = is_upper ? most[count + i] : most[i];
+        most[i] = greater(kept, __shfl_xor_sync(kAllLanes, given, apart * kNearest));
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kSide / kLanes; ++i)
+      atomicMax(amaxes + first + i, bit_cast<unsigned>(most[i]));
+  }
+
+  __device__ void measure_all(unsigned* amax) const {
+    keep_packed();
+    float most = 0;
+#pragma unroll
+    for (int line = 0; line < kSide; ++line) most = greater(most, line_amax<0>(line));
+    const unsigned of_warp = __reduce_max_sync(kAllLanes, bit_cast<unsigned>(most));
+    if (lane() == 0) atomicMax(amax, of_warp);
+  }
+
+  // For each warp's rows.
+  __device__ void sum_columns(float (*sums)[kBlock]) const {
+    keep_packed();
+#pragma unroll
+    for (int column = 0; column < kSide; ++column) {
+      float sum = 0;
+#pragma unroll
+      for (int row = 0; row < kSide; ++row) sum += values[row][column];
+#pragma unroll
+      for (int distance = kLanesAcross; distance < kWarp; distance *= 2)
+        sum += __shfl_xor_sync(kAllLanes, sum, distance);
+      if (lane() < kLanesAcross) sums[threadIdx.x / kWarp / 2][within[1] + column] = sum;
+    }
+  }
+
+  template <int kAxis, bool kIsE4M3>
+  __device__ void encode(const float* scales) const {
+    keep_packed();
+    const pk_tensor& codes = p.output(kAxis).codes;
+    uint8_t* to = address<uint8_t>(codes, first(kAxis), first(1 - kAxis));
+    const int lines = left(kAxis), length = left(1 - kAxis);
+    const bool shows = p.shows_infinities;
+#pragma unroll
+    for (int line = 0; line < kSide; ++line, to += codes.stride[0]) {
+      const float scale = scales[within[kAxis] + line];
+      float scaled[kSide];
+#pragma unroll
+      for (int i = 0; i < kSide; ++i) {
+        const float value = at<kAxis>(line, i);
+        scaled[i] = value * scale;
+        if (shows) scaled[i] = fmaf(value, 0, scaled[i]);
+      }
+      const uint2 bytes{encoded(kIsE4M3, scaled[0], scaled[1], scaled[2], scaled[3]),
+                        encoded(kIsE4M3, scaled[4], scaled[5], scaled[6], scaled[7])};
+      if (line >= lines) break;
+      if (p.writes_packs[kAxis] && length >= kSide) {
+        *reinterpret_cast<uint2*>(to) = bytes;
+        continue;
+      }
+#pragma unroll 1
+      for (int i = 0; i < min(length, kSide); ++i)
+        to[i * codes.stride[1]] = (i < 4 ? bytes.x : bytes.y) >> i % 4 * 8;
+    }
+  }
+
+  const Problem& p;
+  const int block[2], within[2];
+
+ private:
+  using Row = Pack<T, kSide>;
+
+  // Of magnitudes. It keeps NaN, whose bits are above those of every number.
+  __device__ static float greater(float a, float b) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+  }
+
+  __device__ int64_t first(int axis) const { return int64_t{block[axis]} * kBlock + within[axis]; }
+  __device__ int left(int axis) const { return lesser(kSide, p.size(axis) - first(axis)); }
+
+  // Beyond the matrix there are zeros.
+  __device__ void load(Row (&to)[kSide], const pk_tensor& matrix) const {
+    const T* from = address<T>(matrix, first(0), first(1));
+    const int rows = left(0), columns = left(1);
+    if (p.reads_packs && columns >= kSide) {
+#pragma unroll
+      for (int i = 0; i < kSide; ++i)
+        to[i] = i < rows ? Row::load(from + i * matrix.stride[0]) : Row{};
+    } else {
+#pragma unroll
+      for (int i = 0; i < kSide; ++i) {
+        to[i] = Row::gather(
+            from + i * matrix.stride[0], [&](int j) { return i < rows && j < columns; },
+            matrix.stride[1]);
+      }
+    }
+  }
+
+  __device__ void gate() {
+    Row ups[kSide];
+    load(ups, p.up);
+#pragma unroll
+    for (int row = 0; row < kSide; ++row) {
+      float made[kSide];
+#pragma unroll
+      for (int i = 0; i < kSide; ++i) made[i] = silu(values[row][i]) * ups[row][i];
+      values[row] = Row::rounded(made);
+    }
+  }
+
+  __device__ void normalize() {
+    __shared__ float factors[2][kBlock], terms[2][kBlock];
+    const int axis = threadIdx.x / kBlock, line = threadIdx.x % kBlock;
+    const int64_t index =
+        lesser(int64_t{axis ? block[1] : block[0]} * kBlock + line, p.size(axis) - 1);
+    factors[axis][line] =
+        axis ? read(p.norm_weight, index) + float(p.weight_offset) : read(p.invvar, index);
+    terms[axis][line] = read_or_zero(axis ? p.norm_bias : p.mean, index);
+    __syncthreads();
+    const int rows = left(0), columns = left(1);
+#pragma unroll
+    for (int row = 0; row < kSide; ++row) {
+      float made[kSide];
+#pragma unroll
+      for (int i = 0; i < kSide; ++i) {
+        const float normalized =
+            (values[row][i] - terms[0][within[0] + row]) * factors[0][within[0] + row];
+        made[i] = row < rows && i < columns
+                      ? normalized * factors[1][within[1] + i] + terms[1][within[1] + i]
+                      : 0;
+      }
+      values[row] = Row::rounded(made);
+    }
+  }
+
+  template <int kAxis>
+  __device__ float at(int line, int i) const {
+    return kAxis ? values[i][line] : values[line][i];
+  }
+
+  template <int kAxis>
+  __device__ float line_amax(int line) const {
+    float most = 0;
+#pragma unroll
+    for (int i = 0; i < kSide; ++i) most = greater(most, fabsf(at<kAxis>(line, i)));
+    return most;
+  }
+
+  // Or the compiler would hold all the values as floats from one step to the next.
+  __device__ void keep_packed() const {
+    for (Row& row : values) row.keep_packed();
+  }
+
+  mutable Row values[kSide];
+};
+
+}  // namespace pk::fp8
