@@ -27,9 +27,12 @@ class Prologue(NamedTuple):
         """As a kernel of its own."""
         if self.weight is None:
             return paddle_kernels.swiglu(x) if self.is_gated else x
-        norm = paddle_kernels.rms_norm if self.bias is None else paddle_kernels.layer_norm
-        weights = [tensor for tensor in self[:2] if tensor is not None]
-        return norm(x, *weights, self.epsilon, weight_offset=self.weight_offset)
+        offset = self.weight_offset
+        if self.bias is None:
+            return paddle_kernels.rms_norm(x, self.weight, self.epsilon, weight_offset=offset)
+        return paddle_kernels.layer_norm(
+            x, self.weight, self.bias, self.epsilon, weight_offset=offset
+        )
 
     def gradients(self, x: Tensor, statistics: Tensors, dy: Tensor) -> Tensors:
         """Of x, the weight and the bias."""
