@@ -19,6 +19,7 @@ FAMILIES = {
     "decode": "decode.rows",
     "scan": "scan.rows",
     "scan-variants": "scan.variant_rows",
+    "ssd": "ssd.rows",
     "attention": "attention.rows",
     "attention-mma": "attention.mma_rows",
     "attention-masked": "attention.masked_rows",

@@ -57,6 +57,9 @@ CROSS_ENTROPY = (8192, 128256)
 # tokens x hidden x vocabulary
 LOSS = ((8192, 4096, 128256), (16384, 1536, 151936), (8192, 2304, 256000))
 
+# batch x length x heads x head size x groups x states
+SSD = ((8, 2048, 80, 64, 1, 128), (1, 16384, 80, 64, 1, 128), (2, 8192, 128, 64, 8, 128))
+
 # inputs x outputs
 WEIGHT_ONLY = ((4096, 4096), (4096, 28672), (14336, 4096))
 WEIGHT_ONLY_TOKENS = (1, 16, 64, 256, 4096)

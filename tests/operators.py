@@ -38,7 +38,7 @@ def dtypes_of(case):
     """On the current device, from the most precise."""
     if paddle.get_device() == "cpu":
         return "float32", "float16", "bfloat16"
-    return EXTENSIONS[case.extensions[0]].gpu_dtypes or pytest.skip("it has no GPU kernel")
+    return EXTENSIONS[case.extensions[0]].gpu_dtypes
 
 
 def as_inputs(case, arguments, layout="first"):

@@ -72,9 +72,7 @@ def test_what_a_gpu_can_run(monkeypatch, name, built, present, dtypes, fix):
 
 
 def test_check_passes(device, command):
-    count = sum(
-        device == "cpu" or bool(EXTENSIONS[c.extensions[0]].gpu_dtypes) for c in all_cases()
-    )
+    count = len(all_cases())
     assert f"{count} of {count} operators agree" in command("check", "--device", device)
 
 

@@ -22,8 +22,6 @@ ENTRIES = {
 @pytest.mark.parametrize("dtype", [-1, 7, 2**32])
 def test_unknown_dtype_is_refused(device, entry, dtype):
     (name, struct), types = ENTRIES[entry], read_structs()
-    if device == "gpu" and not EXTENSIONS[name].gpu_dtypes:
-        pytest.skip("it has no GPU kernel")
     library = ctypes.CDLL(native(name).__file__)
     function = getattr(library, f"{entry}_{'cuda' if device == 'gpu' else 'cpu'}")
     memory = ctypes.create_string_buffer(64)

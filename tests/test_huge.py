@@ -85,6 +85,20 @@ def test_attention(gpu, rng, monkeypatch, sm):
         assert_equal(*pair)
 
 
+def test_mamba2(gpu, rng):
+    A = Input(-rng.uniform(0.1, 1, 32), frozen=True).tensor()
+
+    def run(x):
+        x.stop_gradient = False
+        given = x.detach()
+        selection = given[:, :, :1, :16]
+        y = pk.mamba_chunk_scan_combined(x, given[..., 0], A, selection, selection, 256)
+        return tail(y), tail(paddle.grad([y], [x], [given])[0])
+
+    for pair in zip(*map(run, huge_and_tail(rng, (1025, 1024, 32, 128))), strict=True):
+        assert_equal(*pair)
+
+
 def test_gated_and_loss(device, rng):
     def run(x):
         x.stop_gradient = False

@@ -1,6 +1,7 @@
 """Mamba-2's scan, its gated norm and its layer."""
 
 import itertools
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,18 @@ from mamba_ssm_paddle.modules.mamba2 import Mamba2
 from mamba_ssm_paddle.ops.triton.layernorm_gated import rmsnorm_fn
 from tests.comparison import check_case
 from tests.operators import BY_NAME, changed, cotangents_for, problem, results_of
-from tests.support import Input, assert_close, assert_equal, check, held_bytes, tensors, to_numpy
+from tests.support import (
+    TOLERANCE,
+    Input,
+    assert_close,
+    assert_equal,
+    check,
+    exact_tensors,
+    held_bytes,
+    on_cpu,
+    tensors,
+    to_numpy,
+)
 
 SCAN, MIXER = BY_NAME["mamba_chunk_scan_combined"], BY_NAME["mamba_split_conv1d_scan_combined"]
 
@@ -29,7 +41,7 @@ def test_the_reference_against_the_quadratic_form(cpu, rng):
     assert_close(SCAN.reference(**tensors(inputs))[0], y)
 
 
-def test_more_heads_in_a_group_than_partial_sums(cpu, rng):
+def test_more_heads_in_a_group_than_partial_sums(product_kernel, rng):
     inputs = problem(SCAN, rng, (2, 4, 70))
     for name, axis in [*dict.fromkeys(("x", "dt", "z"), 2).items(), ("initial_states", 1)]:
         inputs |= changed(inputs, [name], values=inputs[name].values.repeat(10, axis))
@@ -39,12 +51,23 @@ def test_more_heads_in_a_group_than_partial_sums(cpu, rng):
 
 
 @pytest.mark.parametrize("rate", [-60, -1e4, -1e30])
-def test_strong_decay(cpu, rng, rate):
-    inputs = changed(problem(SCAN, rng, (2, 8, 70)), ["A"], values=np.array([rate, -1, rate, -1]))
+def test_strong_decay(product_kernel, rng, rate):
+    rates = np.array([rate, -1, rate, -1])
+    inputs = changed(problem(SCAN, rng, (2, 8, 70)), ["A"], values=rates, dtype="float32")
     check_case(SCAN, inputs, rng)
 
 
-def test_chunk_size_changes_no_bit(cpu, rng):
+@pytest.mark.parametrize("size, states", [(64, 128), (80, 16), (128, 256), (65, 129)])
+def test_large_heads_and_states(product_kernel, rng, size, states):
+    inputs = problem(SCAN, rng, (1, 4 * size, 140), "first") | {"seq_idx": None}
+    inputs = changed(inputs, ["A"], values=-rng.uniform(0, 0.1, 4))
+    inputs = changed(inputs, ["initial_states"], values=rng.standard_normal((1, 4, size, states)))
+    for name in "BC":
+        inputs = changed(inputs, [name], values=rng.normal(0, states**-0.5, (1, 140, 2, states)))
+    check_case(SCAN, inputs, rng)
+
+
+def test_chunk_size_changes_no_bit(product_kernel, rng):
     inputs = problem(SCAN, rng)
     cotangents = cotangents_for(SCAN, inputs, rng)
     runs = [results_of(SCAN, inputs | {"chunk_size": size}, cotangents) for size in (1, 256)]
@@ -78,6 +101,23 @@ def test_packed_sequences_are_as_if_alone(cpu, rng, in_graph):
     assert_close(each, SCAN.reference(**arguments)[2])
 
 
+def test_each_sequences_last_state(product_kernel, rng):
+    bounds = [0, 40, 40, 41, 128, 200]
+    inputs = problem(SCAN, rng, (1, 8, 200)) | {"return_varlen_states": True}
+    inputs["seq_idx"] = Input(np.repeat(range(5), np.diff(bounds))[None], "int32")
+    inputs["cu_seqlens"] = Input(np.array(bounds), "int32")
+    check_case(replace(SCAN, constant_outputs=(2,)), inputs, rng)
+    with on_cpu():
+        exact = SCAN.reference(**exact_tensors(inputs))[2]
+    assert_close(SCAN.function(**tensors(inputs))[2], exact, tolerance=TOLERANCE[inputs["x"].dtype])
+
+
+def test_bounds_out_of_order_give_nan_on_the_gpu(gpu, rng):
+    arguments = tensors(problem(SCAN, rng, (1, 8, 10))) | {"return_varlen_states": True}
+    each = to_numpy(SCAN.function(**arguments, cu_seqlens=paddle.to_tensor([0, 6, 5, 11]))[2])
+    assert np.isfinite(each[0]).all() and np.isnan(each[1:]).all()
+
+
 def test_bad_arguments(cpu, rng):
     scan, mixer = (tensors(problem(case, rng, (1, 8, 10))) for case in (SCAN, MIXER))
     varlen = {"return_varlen_states": True}
@@ -101,16 +141,20 @@ def test_bad_arguments(cpu, rng):
         Mamba2(10, headdim=8)
 
 
-def test_the_backward_holds_only_the_inputs(cpu, rng):
-    arguments = tensors(problem(SCAN, rng, (2, 64, 512)))
+def test_the_backward_holds_only_the_inputs(device, rng):
+    arguments = tensors(problem(SCAN, rng, (2, 64, 512), dtype="float16"))
     before = held_bytes()
     y, _ = SCAN.function(**arguments)
-    assert held_bytes() - before < 1.2 * 4 * y.size
+    assert held_bytes() - before < 1.2 * 2 * y.size
 
 
-def test_the_gpu_is_refused(gpu, rng):
-    with pytest.raises(NotImplementedError, match="no GPU kernel"):
-        SCAN.function(**tensors(problem(SCAN, rng, dtype="bfloat16")))
+def test_fp32_on_the_gpu_needs_amp(gpu, rng):
+    arguments = tensors(problem(SCAN, rng, dtype="float32"))
+    with pytest.raises(ValueError, match="use half precision or AMP"):
+        SCAN.function(**arguments)
+    with paddle.amp.auto_cast(dtype="bfloat16"):
+        y, _ = SCAN.function(**arguments)
+    assert_equal(y, SCAN.function(**arguments | {"x": arguments["x"].astype("bfloat16")})[0])
 
 
 @pytest.mark.parametrize("norm_before_gate", [False, True])
@@ -194,6 +238,16 @@ def test_the_layer_is_the_combined_function(cpu, rng, form):
     leaves = [u, *layer.parameters()]
     for pair in zip(*(paddle.grad([y.square().sum()], leaves) for y in results), strict=True):
         assert_close(*pair, tolerance=1e-4)
+
+
+def test_the_layer_prefills_and_decodes_under_amp(gpu, rng):
+    layer, u = random_layer(rng, {})
+    states = layer.allocate_inference_cache(2)
+    with paddle.no_grad(), paddle.amp.auto_cast(dtype="float16"):
+        parts = [layer(u[:, a:b], states=states) for a, b in [(0, 30), (30, 31), (31, 45)]]
+    with on_cpu():
+        expected = layer.to("cpu")(u.cpu())
+    assert_close(paddle.concat(parts, 1), expected, tolerance=MIXER.roundings * 2**-11)
 
 
 def test_a_step_with_gradients_goes_on_from_the_states(cpu, rng):

@@ -51,10 +51,7 @@ struct WarpTile {
   // Adds a b^T. An operand's inner dimension is along its rows, or if transposed down its columns.
   template <typename T, int kInner, bool kTransposedA, bool kTransposedB, typename A, typename B>
   __device__ void add_product(A& a, B& b) {
-    // ldmatrix takes the rows of four 8 x 8 matrices from the four eighths of the warp.
-    const int within = lane() % 8, second = lane() / 8 % 2 * 8, third = lane() / 16 * 8;
-    const unsigned own_a = kTransposedA ? a.offset(within + third, row() + second)
-                                        : a.offset(row() + within + second, third);
+    const unsigned own_a = offset_of_left<kTransposedA>(a);
 #pragma unroll
     for (int inner = 0; inner < kInner; inner += 16) {
       uint32_t x[kRowTiles][4];
@@ -77,6 +74,17 @@ struct WarpTile {
     }
   }
 
+  // The warp's first 16 rows of `a`, in the order of a product's sums.
+  template <typename T, int kInner, bool kTransposed, typename A>
+  __device__ static Pack<T, kInner / 2> left_operand(A& a) {
+    const unsigned own = offset_of_left<kTransposed>(a);
+    Pack<T, kInner / 2> pack;
+#pragma unroll
+    for (int inner = 0; inner < kInner; inner += 16)
+      load<kTransposed>(pack.words + inner / 4, a, own, 0, inner);
+    return pack;
+  }
+
   template <typename T, typename To>
   __device__ void store_rounded(To& tile) const {
     const unsigned own = tile.offset(row() + lane() / 4, column() + lane() % 4 * 2);
@@ -91,6 +99,14 @@ struct WarpTile {
   }
 
  private:
+  // ldmatrix takes the rows of four 8 x 8 matrices from the four eighths of the warp.
+  template <bool kTransposed, typename A>
+  __device__ static unsigned offset_of_left(A& a) {
+    const int within = lane() % 8, second = lane() / 8 % 2 * 8, third = lane() / 16 * 8;
+    return kTransposed ? a.offset(within + third, row() + second)
+                       : a.offset(row() + within + second, third);
+  }
+
   // For 16 of the inner dimension.
   template <typename T, bool kTransposedB, typename B>
   __device__ void add_step(const uint32_t (&x)[kRowTiles][4], B& b, int inner) {
@@ -108,8 +124,7 @@ struct WarpTile {
   }
 
   template <bool kTransposed, typename From>
-  __device__ static void load(uint32_t (&words)[4], From& tile, unsigned own, int outer,
-                              int inner) {
+  __device__ static void load(uint32_t* words, From& tile, unsigned own, int outer, int inner) {
     using Atom = std::conditional_t<kTransposed, cute::SM75_U16x8_LDSM_T, cute::SM75_U32x4_LDSM_N>;
     const unsigned at = kTransposed ? tile.moved(own, inner, outer) : tile.moved(own, outer, inner);
     Atom::copy(at_byte<cute::uint128_t>(&tile, at), words[0], words[1], words[2], words[3]);

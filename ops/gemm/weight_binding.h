@@ -1,17 +1,10 @@
-// Checks a product's factors: x, and a quantised weight's tensors against its format.
+// Checks a quantised weight's tensors against its format.
 #pragma once
 
-#include "common/binding/call.h"
+#include "common/binding/tensor_cores.h"
 #include "ops/gemm/problem.h"
 
 namespace pk::binding {
-
-inline void require_tensor_core_input(const Call& call, In x) {
-  call.require_floats("x", x, x.shape());
-  call.require(!call.on_gpu() || x.dtype() != DataType::FLOAT32,
-               "x must be float16 or bfloat16 on the GPU; use half precision or AMP");
-  call.require_sm80("x", "multiplied on tensor cores");
-}
 
 struct QuantizedWeight {
   Tensor codes, scales, zeros, order;

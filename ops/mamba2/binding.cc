@@ -1,14 +1,15 @@
 // mamba_chunk_scan_combined.
 #include <cfloat>
 
+#include "common/binding/imitation.h"
 #include "common/binding/operator.h"
+#include "common/binding/tensor_cores.h"
 #include "ops/mamba2/ssd.h"
 
 namespace pk::binding {
 namespace {
 
 constexpr const char* kName = "mamba_chunk_scan_combined";
-constexpr decltype(&pk_ssd_forward_cpu) kNoGpuKernel = nullptr;
 
 struct Inputs {
   Tensor x, dt, A, B, C, D, z, dt_bias, initial, seq_idx;
@@ -19,8 +20,8 @@ Shape states_shape(const pk_ssd_params& p, int64_t count) {
 }
 
 pk_ssd_params describe(const Call& call, const Inputs& in, bool softplus, float least, float most) {
-  if (call.on_gpu()) fail(kNotImplementedError, kName, "it has no GPU kernel yet");
   const Shape shape = call.shape("x", in.x, 4);
+  require_tensor_core_input(call, in.x);
   Shape selection = call.shape("B", in.B, 4);
   selection[0] = shape[0], selection[1] = shape[1];
   pk_ssd_params p{shape[0],     shape[1],     shape[2], shape[3],
@@ -40,6 +41,7 @@ pk_ssd_params describe(const Call& call, const Inputs& in, bool softplus, float 
   p.D = call.floats("D", in.D, by_channel ? Shape{p.heads, p.head_size} : Shape{p.heads});
   p.initial = call.floats("initial_states", in.initial, states_shape(p, p.batch));
   p.seq_idx = call.integers("seq_idx", in.seq_idx, {p.batch, p.length});
+  p.as_sm = imitated_gemm_sm(call);
   return p;
 }
 
@@ -48,6 +50,7 @@ void describe_sequences(const Call& call, In cu_seqlens, pk_ssd_params& p) {
   p.sequences = call.shape("cu_seqlens", cu_seqlens, 1)[0] - 1;
   call.require(p.sequences >= 0, "cu_seqlens must not be empty");
   p.cu_seqlens = call.integers("cu_seqlens", cu_seqlens, {p.sequences + 1});
+  if (call.on_gpu()) return;  // Reading them would wait for it. Bad bounds give NaN there.
   for (int64_t i = 0, least = 0; i <= p.sequences; ++i) {
     const int64_t bound = read_integer(p.cu_seqlens, i);
     call.require(least <= bound && bound <= p.length, "cu_seqlens[", i, "] must be from ", least,
@@ -70,7 +73,7 @@ Tensors forward(In x, In dt, In A, In B, In C, Optional D, Optional z, Optional 
     of_sequences = call.empty(states_shape(p, p.sequences), DataType::FLOAT32);
   }
   p.y = view(y), p.last = view(last), p.last_of_sequences = view(of_sequences);
-  call.run(pk_ssd_forward_cpu, kNoGpuKernel, p);
+  call.run(PK_KERNEL(pk_ssd_forward), p);
   return {y, last, of_sequences};
 }
 
@@ -89,7 +92,7 @@ Tensors backward(In x, In dt, In A, In B, In C, Optional D, Optional z, Optional
   for (pk_tensor* field :
        {&p.dx, &p.ddt, &p.dA, &p.dB, &p.dC, &p.dD, &p.dz, &p.ddt_bias, &p.dinitial})
     *field = view(*next++);
-  call.run(pk_ssd_backward_cpu, kNoGpuKernel, p);
+  call.run(PK_KERNEL(pk_ssd_backward), p);
   return gradients;
 }
 

@@ -4,23 +4,11 @@
 #include <algorithm>
 
 #include "common/cpu/cpu.h"
-#include "common/functions.h"
-#include "ops/mamba2/ssd.h"
+#include "ops/mamba2/steps.h"
 
 namespace pk::ssd {
 
 constexpr int64_t kChunk = 32;
-
-inline int status_of(const pk_ssd_params& p) {
-  if (!are_floats(p.x, p.dx, p.y, p.dy, p.z, p.dz, p.dt, p.ddt, p.A, p.dA, p.dt_bias, p.ddt_bias,
-                  p.B, p.dB, p.C, p.dC, p.D, p.dD, p.initial, p.dinitial, p.last, p.dlast,
-                  p.last_of_sequences) ||
-      !are_indices(p.seq_idx, p.cu_seqlens)) {
-    return PK_UNSUPPORTED_DTYPE;
-  }
-  const bool is_grouped = p.heads == 0 || (p.groups > 0 && p.heads % p.groups == 0);
-  return is_grouped && (p.sequences == 0 || p.batch == 1) ? PK_OK : PK_UNSUPPORTED_LAYOUT;
-}
 
 // One head's (head size, states) of a tensor of states.
 inline cpu::Window state_of(const pk_ssd_params& p, const pk_tensor& states, int64_t row,
@@ -65,14 +53,10 @@ struct Chunk {
     cpu::load(window(p.B, group, p.states), B, p.states);
     cpu::load(window(p.C, group, p.states), C, p.states);
     for (int64_t t = 0; t < steps; ++t) {
-      const float sum = read(p.dt, row, first + t, head) + read_or_zero(p.dt_bias, head);
-      const float free = p.softplus ? softplus(sum) : sum;
-      const float least = p.least_delta, most = p.most_delta;
-      const bool is_clamped = p.clamps && (free < least || free > most);
-      delta[t] = !is_clamped ? free : free < least ? least : most;
-      delta_slope[t] = is_clamped ? 0 : p.softplus ? sigmoid(sum) : 1;
+      const Delta own = delta_at(p, row, first + t, head);
+      delta[t] = own.value, delta_slope[t] = own.slope;
       decay[t] = expf(delta[t] * read(p.A, head));
-      restarts[t] = id_at(first + t) != id_at(first + t - 1);
+      restarts[t] = restarts_at(p, row, first + t);
     }
   }
 
@@ -99,11 +83,6 @@ struct Chunk {
         sums[t * p.head_size + channel] = step(t, channel, own, own);
       }
     }
-  }
-
- private:
-  int64_t id_at(int64_t step) const {
-    return p.seq_idx.data && step >= 0 ? read_integer(p.seq_idx, row, step) : 0;
   }
 };
 

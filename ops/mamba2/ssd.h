@@ -29,8 +29,12 @@ typedef struct pk_ssd_params {
   int64_t sequences;
   pk_tensor cu_seqlens;         // (sequences + 1) integers that never decrease.
   pk_tensor last_of_sequences;  // (sequences, heads, head size, states)
+  int64_t as_sm;                // 80 or 86 runs that GPU's kernels on a newer one, for tests.
 } pk_ssd_params;
 
-// The backward needs nothing of the forward's.
+// The backward needs nothing of the forward's. The GPU needs sm_80 and an x of half precision, and
+// rounds B, C, z and dy to x's dtype.
+PK_EXPORT int pk_ssd_forward_cuda(const pk_ssd_params* params, pk_launch* launch);
+PK_EXPORT int pk_ssd_backward_cuda(const pk_ssd_params* params, pk_launch* launch);
 PK_EXPORT int pk_ssd_forward_cpu(const pk_ssd_params* params, pk_launch* launch);
 PK_EXPORT int pk_ssd_backward_cpu(const pk_ssd_params* params, pk_launch* launch);

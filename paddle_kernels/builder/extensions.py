@@ -14,7 +14,7 @@ HALVES = ("float16", "bfloat16")
 FLOATS = ("float32", *HALVES)
 PYTHON_PACKAGES = ("paddle_kernels", "mamba_ssm_paddle")
 # Every CUDA source in these folders needs sm_80. One that needs sm_80 may include CUTLASS.
-TENSOR_CORE_FOLDERS = ("ops/attention", "ops/gemm", "ops/moe")
+TENSOR_CORE_FOLDERS = ("ops/attention", "ops/gemm", "ops/mamba2", "ops/moe")
 
 
 def least_architecture(source: Path) -> int:
@@ -99,7 +99,7 @@ EXTENSIONS = {
         Extension("weight_only", "ops/gemm", gpu_dtypes=HALVES),
         Extension("moe", "ops/moe", gpu_dtypes=HALVES, borrowed=("ops/gemm/forward_cpu.cc",)),
         Extension("fp8", "ops/fp8"),
-        Extension("mamba2", "ops/mamba2", gpu_dtypes=()),
+        Extension("mamba2", "ops/mamba2", gpu_dtypes=HALVES),
         Extension("fused_softmax", "ops/softmax"),
         Extension("fused_rope", "ops/rope"),
         Extension("loss", "ops/loss"),

@@ -8,7 +8,6 @@ import paddle
 from paddle import Tensor
 
 from .._runtime.loading import installed_folder
-from ..builder.extensions import EXTENSIONS
 from ..cases import all_cases
 from ..cases.case import Case, Choices, Operand, Role
 
@@ -48,7 +47,7 @@ def _lack_on_gpu(name: str, statuses: Sequence[dict[str, Any]]) -> str | None:
     is_left_out = any("FP8" in feature for feature in status["left_out"])
     if name == "fp8" and (is_left_out or not status["dtypes"].get("gpu")):
         return "this GPU, or this build, has no FP8"
-    return None if EXTENSIONS[name].gpu_dtypes else "it has no GPU kernel"
+    return None
 
 
 def _error(case: Case, device: str, dtype: str) -> float:

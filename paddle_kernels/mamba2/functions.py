@@ -48,6 +48,8 @@ def mamba_chunk_scan_combined(
         raise ValueError("mamba_chunk_scan_combined: return_varlen_states needs cu_seqlens")
     least, most = max(dt_limit[0], -_LARGEST), min(dt_limit[1], _LARGEST)
     bounds = cu_seqlens if return_varlen_states else None
+    if dtype := amp_dtype():
+        x = as_dtype(x, dtype)
     y, *states = _scan(
         x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, bounds, dt_softplus, least, most
     )
@@ -91,7 +93,7 @@ def mamba_split_conv1d_scan_combined(
     columns = Columns.of(op, zxbcdt, conv1d_weight, D, headdim, ngroups)
     dtype = amp_dtype() or zxbcdt.dtype
     with WithoutAmp():
-        branch, z, xBC, dt = columns.split(zxbcdt)
+        branch, z, xBC, dt = columns.split(as_dtype(zxbcdt, dtype))
         convolved: Any = paddle_kernels.causal_conv1d_fn(
             xBC.transpose([0, 2, 1]), conv1d_weight, conv1d_bias, seq_idx, activation=activation
         )

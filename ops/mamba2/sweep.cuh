@@ -1,0 +1,264 @@
+// Takes a slab and slice of one head's state through the chunks. With L the decays between a
+// chunk's steps, and S its first state:
+//
+//   y = from_start C S^T + (C B^T * L * delta) x      S' = of_chunk S + (delta to_end x)^T B
+//
+// In reverse, with B and C exchanged, the same takes y's gradient to those of x and the states.
+// S stays in fp32 in the registers of four warps. A rounded copy is the products' operand.
+#pragma once
+
+#include "ops/mamba2/chunks.cuh"
+
+namespace pk::ssd {
+
+// The tensors of steps have aligned rows, in one dtype.
+struct Sweep {
+  pk_tensor in, queries, keys;
+  pk_tensor first_state, last_state;  // Optional.
+  void* checkpoints;                  // Optional: gets the rounded state before each piece.
+  pk_tensor out, skip, gate;          // The last two are optional.
+  float* partial;                     // The earlier slices' sums, if there are several.
+};
+
+// If both run, the forward one gives only states.
+struct Sweeps {
+  Chunks chunks;
+  Sweep forward, reverse;
+  bool runs_forward, runs_reverse;
+};
+
+int sweep_sm80(const Sweeps& sweeps, const pk_launch* context);
+int sweep_sm90(const Sweeps& sweeps, const pk_launch* context);
+
+template <typename T, int kStates>
+struct SweepShared {
+  Rows<T, kSlab> in[2];
+  Rows<T, kStates> queries[2], keys[2], state;
+};
+
+// Apart from the tiles, whose alignment would round their size up beyond what sm_86 has.
+struct SweepVectors {
+  Decays decays[2];
+  float skip[kSlab];
+};
+
+// Products has `start` for a b^T, `start_adding` for a b with `a` in registers, `wait` for all but
+// the newest few of those, and `publish` for a thread's writes to their operands.
+template <typename Products, typename T, int kStates, bool kIsReverse, bool kHasOutput>
+class Sweeper {
+ public:
+  __device__ Sweeper(const Chunks& c, const Sweep& p, unsigned job, int slice, char* memory)
+      : c(c),
+        p(p),
+        s(*reinterpret_cast<SweepShared<T, kStates>*>(memory)),
+        vectors(*reinterpret_cast<SweepVectors*>(memory + sizeof(s))),
+        job(job),
+        slice(slice),
+        slab(job % unsigned(c.slabs)),
+        head(job / unsigned(c.slabs) % unsigned(c.heads)),
+        row(job / unsigned(c.slabs * c.heads)),
+        in(of_head(p.in)),
+        queries(of_group(p.queries)),
+        keys(of_group(p.keys)) {}
+
+  __device__ void run() {
+    if (c.count) fetch(0);
+    if (kHasOutput && threadIdx.x < kSlab) {
+      const bool exists = int(threadIdx.x) < in.columns;
+      vectors.skip[threadIdx.x] =
+          exists ? read_or_zero(p.skip, head, slab * kSlab + threadIdx.x) : 0;
+    }
+    if (p.first_state.data)
+      for_state([&](float& value, auto... at) { value = read(p.first_state, at...); });
+    state.template store_rounded<T>(s.state);
+    for (int turn = 0; turn < c.count; ++turn) {
+      wait_for_batches<0>(), Products::publish();
+      __syncthreads();
+      run_chunk(turn);
+    }
+    if (p.last_state.data)
+      for_state([&](float value, auto... at) { write(value, p.last_state, at...); });
+  }
+
+ private:
+  using Operand = Pack<T, kSteps / 2>;
+
+  __device__ Strip<T> of_head(const pk_tensor& tensor) const {
+    return {tensor, row, head, slab * kSlab, c.head_size};
+  }
+  __device__ Strip<T> of_group(const pk_tensor& tensor) const {
+    return {tensor, row, head / unsigned(c.members()), slice * kStates, c.states};
+  }
+  __device__ int chunk_of(int turn) const { return kIsReverse ? c.count - 1 - turn : turn; }
+
+  template <typename Body>
+  __device__ void for_state(const Body& body) {
+    state.for_each([&](int, int i, int channel, int column) {
+      if (channel < in.columns && column < keys.columns)
+        body(state.sums[0][i], row, head, slab * kSlab + channel, slice * kStates + column);
+    });
+  }
+
+  __device__ void fetch(int turn) {
+    const int chunk = chunk_of(turn), steps = c.steps_in(chunk), stage = turn % 2;
+    in.start_copy(s.in[stage], chunk, steps), keys.start_copy(s.keys[stage], chunk, steps);
+    if (kHasOutput) queries.start_copy(s.queries[stage], chunk, steps);
+    start_copy(vectors.decays[stage], c.decays[c.index(row, chunk, head)]);
+    commit_copies();
+  }
+
+  __device__ void run_chunk(int turn) {
+    const int stage = turn % 2, chunk = chunk_of(turn);
+    const Decays& decays = vectors.decays[stage];
+    if (turn + 1 < c.count) fetch(turn + 1);
+    if (p.checkpoints) save_state(chunk);
+#pragma unroll
+    for (float& value : state.sums[0]) value *= decays.of_chunk();
+    Sums<kSteps> scores;
+    Sums<kSlab> out;
+    if constexpr (kHasOutput) {
+      Products::template start<T, kStates>(scores, s.queries[stage], s.keys[stage]);
+      Products::template start<T, kStates>(out, s.queries[stage], s.state);
+    }
+    Operand entering = scaled_input(s.in[stage], decays);
+    if constexpr (kHasOutput) Products::template wait<1>(scores);
+    Products::start_adding(state, entering, s.keys[stage]);
+    if constexpr (kHasOutput) {
+      Operand weights = weighted(scores.sums[0], decays);
+      Products::template wait<1>(out);
+      scale_rows(out.sums[0], kIsReverse ? decays.to_end : decays.from_start);
+      Products::start_adding(out, weights, s.in[stage]);
+    }
+    Products::template wait<kHasOutput>(state);
+    __syncthreads();
+    state.template store_rounded<T>(s.state);
+    if constexpr (kHasOutput) {
+      Products::template wait<0>(out);
+      if (kIsReverse) scale_rows(out.sums[0], decays.delta);
+      if (c.slices == 1 || add_up_slices(out.sums[0], chunk))
+        finish(out.sums[0], s.in[stage], chunk);
+    }
+  }
+
+  __device__ void save_state(int chunk) const {
+    using Words = Pack<float, 4>;
+    constexpr int kCount = sizeof(s.state) / sizeof(Words);
+    Words* to = static_cast<Words*>(p.checkpoints) + threadIdx.x +
+                c.piece(c.index(row, chunk, head), slab, slice) * kCount;
+    const Words* from = reinterpret_cast<const Words*>(&s.state) + threadIdx.x;
+#pragma unroll
+    for (int first = 0; first < kCount; first += kThreads) from[first].store(to[first].words);
+  }
+
+  // (channels, steps), as much of each as reaches the state at the chunk's other end.
+  __device__ static Operand scaled_input(Rows<T, kSlab>& tile, const Decays& decays) {
+    float values[kSteps / 2];
+    Sums<kSlab>::left_operand<T, kSteps, true>(tile).unpack(values);
+#pragma unroll
+    for (int i = 0; i < kSteps / 2; ++i) {
+      values[i] *= kIsReverse ? of_column(decays.from_start, i)
+                              : of_column(decays.delta, i) * of_column(decays.to_end, i);
+    }
+    return Operand::rounded(values);
+  }
+
+  __device__ static Operand weighted(const float* scores, const Decays& decays) {
+    const DecaysOfStep rows[] = {{decays, own_row(0), kIsReverse},
+                                 {decays, own_row(1), kIsReverse}};
+    float values[kSteps / 2];
+#pragma unroll
+    for (int i = 0; i < kSteps / 2; ++i)
+      values[i] = scores[i] * rows[half_of(i)][i] * (kIsReverse ? 1 : of_column(decays.delta, i));
+    return Operand::rounded(values);
+  }
+
+  __device__ static void scale_rows(float* out, const float* factors) {
+#pragma unroll
+    for (int i = 0; i < kSlab / 2; ++i) out[i] *= factors[own_row(half_of(i))];
+  }
+
+  // Returns whether the sums are complete.
+  __device__ bool add_up_slices(float* out, int chunk) const {
+    float* own = p.partial + (job * c.count + chunk) * (kSteps * kSlab) + threadIdx.x;
+    const bool is_last = slice == c.slices - 1;
+#pragma unroll
+    for (int i = 0; i < kSlab / 2; ++i) out[i] += slice ? own[i * kThreads] : 0;
+#pragma unroll
+    for (int i = 0; i < kSlab / 2; ++i) {
+      if (!is_last) own[i * kThreads] = out[i];
+    }
+    return is_last;
+  }
+
+  __device__ void finish(float* out, Rows<T, kSlab>& tile, int chunk) const {
+    const int steps = c.steps_in(chunk);
+    if (p.skip.data) {
+      const auto skipped = Sums<kSlab>::left_operand<T, kSlab, false>(tile);
+#pragma unroll
+      for (int i = 0; i < kSlab / 2; ++i) out[i] += skipped[i] * of_column(vectors.skip, i);
+    }
+    if (!kIsReverse && p.gate.data) {
+      const Strip<T> gate = of_head(p.gate);
+#pragma unroll
+      for (int i = 0; i < kSlab / 2; i += 2) {
+        const int step = own_row(half_of(i));
+        const bool exists = step < steps && own_column(i) < in.columns;
+        const auto z =
+            exists ? Pack<T, 2>::load(gate.at(chunk, step) + own_column(i)) : Pack<T, 2>{};
+        out[i] *= silu(z[0]), out[i + 1] *= silu(z[1]);
+      }
+    }
+    const auto rounded = Pack<T, kSlab / 2>::rounded(out);
+    const Strip<T> to = of_head(p.out);
+#pragma unroll
+    for (int part = 0; part < kSlab / 16; ++part) {
+      const int half = part % 2, column = part / 2 * 32 + lane() % 4 * 8;
+      Pack<T, 8> pack;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) pack.words[i] = rounded.words[part / 2 * 8 + 2 * i + half];
+      transpose_in_fours(pack.words);
+      if (own_row(half) < steps && column < in.columns)
+        pack.store(to.at(chunk, own_row(half)) + column);
+    }
+  }
+
+  const Chunks& c;
+  const Sweep& p;
+  SweepShared<T, kStates>& s;
+  SweepVectors& vectors;
+  const unsigned job, slice, slab, head, row;
+  const Strip<T> in, queries, keys;
+  Sums<kStates> state;
+};
+
+template <typename Products, typename T, int kStates, bool kIsBackward>
+__global__ __launch_bounds__(kThreads, 2) void sweep_kernel(const __grid_constant__ Sweeps p,
+                                                            unsigned jobs, int slice) {
+  extern __shared__ __align__(1024) char memory[];
+  if (kIsBackward && blockIdx.x < jobs) {
+    Sweeper<Products, T, kStates, true, true>(p.chunks, p.reverse, blockIdx.x, slice, memory).run();
+  } else {
+    const unsigned job = blockIdx.x - kIsBackward * jobs;
+    Sweeper<Products, T, kStates, false, !kIsBackward>(p.chunks, p.forward, job, slice, memory)
+        .run();
+  }
+}
+
+template <typename Products>
+int sweep(const Sweeps& p, const pk_launch* context) {
+  const Chunks& c = p.chunks;
+  const int64_t jobs = c.batch * c.heads * c.slabs;
+  return dispatch_slices(c, p.forward.in.dtype, [&](auto type, auto states) {
+    using T = decltype(type);
+    constexpr int kStates = decltype(states)::value;
+    const auto kernel = p.runs_reverse ? sweep_kernel<Products, T, kStates, true>
+                                       : sweep_kernel<Products, T, kStates, false>;
+    const Grid grid{jobs * (p.runs_forward + p.runs_reverse), kThreads,
+                    sizeof(SweepShared<T, kStates>) + sizeof(SweepVectors)};
+    for (int slice = 0; slice < c.slices; ++slice)
+      PK_RETURN_IF_FAILED(launch(kernel, grid, context, p, jobs, slice));
+    return int{PK_OK};
+  });
+}
+
+}  // namespace pk::ssd

@@ -1,0 +1,38 @@
+// sweep.cuh with wgmma.
+#include <cutlass/arch/barrier.h>
+
+#include "common/sm90/wgmma.cuh"
+#include "ops/mamba2/sweep.cuh"
+
+namespace pk::ssd {
+namespace {
+
+using namespace pk::sm90;
+
+struct WarpgroupProducts {
+  template <typename T, int kInner, typename To, typename A, typename B>
+  __device__ static void start(To& to, A& a, B& b) {
+    wgmma_async<T, kInner>(to.sums[0], k_major(a), k_major(b), false);
+  }
+
+  template <typename To, typename A, typename B>
+  __device__ static void start_adding(To& to, A& a, B& b) {
+    fence_registers(to.sums[0]);
+    wgmma_async(to.sums[0], a, mn_major(b));
+  }
+
+  template <int kPending, typename To>
+  __device__ static void wait(To& to) {
+    wgmma_wait<kPending>(to.sums[0]);
+  }
+
+  __device__ static void publish() { cutlass::arch::fence_view_async_shared(); }
+};
+
+}  // namespace
+
+int sweep_sm90(const Sweeps& sweeps, const pk_launch* context) {
+  return sweep<WarpgroupProducts>(sweeps, context);
+}
+
+}  // namespace pk::ssd
