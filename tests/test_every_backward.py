@@ -1,8 +1,11 @@
 """Under autograd, each operator does as one of Paddle's own does: right, or an error."""
 
 import gc
+import subprocess
+import sys
 import weakref
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import paddle
@@ -303,3 +306,9 @@ def test_gradient_shared_with_a_residual_branch(device, rng, case):
     function, reference = map(with_branch, (case.function, case.reference))
     both = replace(case, function=function, reference=reference, constant_outputs=())
     check_case(both, inputs | {"branch": branch}, rng)
+
+
+def test_each_works_as_the_first_operator_of_a_process(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # CUDA does not survive a fork.
+    command = [sys.executable, "-m", "tests.first_calls"]
+    subprocess.run(command, cwd=Path(__file__).parents[1], check=True)

@@ -104,8 +104,8 @@ def test_packed_sequences_are_as_if_alone(cpu, rng, in_graph):
 def test_each_sequences_last_state(product_kernel, rng):
     bounds = [0, 40, 40, 41, 128, 200]
     inputs = problem(SCAN, rng, (1, 8, 200)) | {"return_varlen_states": True}
-    inputs["seq_idx"] = Input(np.repeat(range(5), np.diff(bounds))[None], "int32")
-    inputs["cu_seqlens"] = Input(np.array(bounds), "int32")
+    inputs["seq_idx"] = Input(np.repeat(range(5), np.diff(bounds))[None], "int32", frozen=True)
+    inputs["cu_seqlens"] = Input(np.array(bounds), "int32", frozen=True)
     check_case(replace(SCAN, constant_outputs=(2,)), inputs, rng)
     with on_cpu():
         exact = SCAN.reference(**exact_tensors(inputs))[2]
@@ -240,13 +240,12 @@ def test_the_layer_is_the_combined_function(cpu, rng, form):
         assert_close(*pair, tolerance=1e-4)
 
 
-def test_the_layer_prefills_and_decodes_under_amp(gpu, rng):
+def test_decoding_equals_the_full_forward_under_amp(gpu, rng):
     layer, u = random_layer(rng, {})
     states = layer.allocate_inference_cache(2)
     with paddle.no_grad(), paddle.amp.auto_cast(dtype="float16"):
         parts = [layer(u[:, a:b], states=states) for a, b in [(0, 30), (30, 31), (31, 45)]]
-    with on_cpu():
-        expected = layer.to("cpu")(u.cpu())
+        expected = layer(u)
     assert_close(paddle.concat(parts, 1), expected, tolerance=MIXER.roundings * 2**-11)
 
 

@@ -211,6 +211,24 @@ def test_aligned_quantized_weights(gpu, rng, tokens, bits, group_size, form):
     compare(GROUPED, grouped | {"bias": Input(bias)}, rng)
 
 
+@pytest.mark.parametrize("bits, group_size", [(4, 32), (4, 128), (8, None)])
+@pytest.mark.parametrize("has_up", [True, False])
+@pytest.mark.parametrize("width", [64, 448])
+def test_decoding_with_quantized_weights(gpu, rng, bits, group_size, has_up, width):
+    """With no backward to follow, Hopper's first product applies the gate."""
+    inputs = mlp_problem(rng, 24, 272, width, 5, 2)
+    inputs["experts"].values[:12] = 1
+    if not has_up:
+        inputs.update(gate=mlp_problem(rng, 1, 272, 2 * width, 5, 2)["gate"], up=None)
+    for name, own in as_lists(MLP, inputs).items():
+        inputs[name] = [
+            pk.quantize_weight(w.detach(), bits, group_size, rng.random() < 0.5) for w in own
+        ]
+    inferring = changed(inputs, ["x", "shares"], frozen=True)
+    compare(MLP, inferring, rng)
+    assert_equal(*(MLP.function(**tensors(given)) for given in (inputs, inferring)))
+
+
 def test_bad_lists(cpu, rng):
     inputs = mlp_problem(rng, 5, 8, 4, 3, 2)
     arguments = tensors(inputs) | as_lists(MLP, inputs)

@@ -91,7 +91,7 @@ def test_each_shape_of_job(gpu, rng, bits, group_size, dtype, shape):
     scales = 2.0 ** rng.integers(-bits - 3, -bits, weight.scales.shape)
     weight = replace(weight, scales=frozen(scales, dtype).tensor())
     exact, bias = exact_weight(weight), frozen(rng.standard_normal(shape[1]))
-    for tokens in (5, 16, 31, 64, 100, 250, 530):
+    for tokens in (5, 16, 31, 64, 100, 150, 250, 300, 530):
         x = frozen(rng.standard_normal((tokens, shape[0])), dtype)
         y, again = (pk.weight_only_linear(x.tensor(), weight, bias.tensor()) for _ in range(2))
         assert_close(y, x.values @ exact + bias.values, f"{tokens} tokens")

@@ -9,6 +9,11 @@
 
 namespace pk::gemm::hopper {
 
+template <typename S>
+__device__ void sync_consumers() {
+  cutlass::arch::NamedBarrier::sync(S::kConsumerThreads, 0);
+}
+
 // Decodes a lane's two columns of a stage, in the order of the rows.
 template <typename T, int kBits>
 struct ColumnReader {
@@ -80,7 +85,23 @@ class Consumer {
     }
   }
 
+  // Leaves y in the first side's sums. The factors are rounded, as they are when kept for a
+  // backward.
+  __device__ void gate() {
+    using Own = Pack<T, kSums>;
+    static_assert(sizeof(s.stored) >= kWarpgroupThreads * sizeof(Own));
+    Own& up = reinterpret_cast<Own*>(s.stored)[threadIdx.x % kWarpgroupThreads];
+    const Own own = Own::rounded(sums);
+    sync_consumers<S>();
+    if (warp >= kWarpgroupWarps) up = own;
+    sync_consumers<S>();
+    if (warp >= kWarpgroupWarps) return;
+#pragma unroll
+    for (int i = 0; i < kSums; ++i) sums[i] = activated(p.activation, own[i]).value * up[i];
+  }
+
   __device__ void store_elements(const Job& job) const {
+    if (S::kIsGated && warp >= kWarpgroupWarps) return;
 #pragma unroll
     for (int i = 0; i < kSums; ++i) {
       const int own = job.first_column + column(i / 2 % 2);

@@ -14,7 +14,8 @@ using namespace hopper;
 struct OneWeight : Product {
   Job whole;
 
-  // Jobs run in bands of tokens, so that those running together share both factors.
+  // Jobs run in bands of tokens, so that those running together share both factors. The last
+  // tokens' jobs overlap those before, and write the same values, so that no row is out of bounds.
   template <int kTokens, int kColumns>
   __device__ Job job(unsigned index) const {
     Job own = whole;
@@ -22,8 +23,8 @@ struct OneWeight : Product {
     const unsigned band = 1024 / kTokens, across = ceil_div(outputs, kColumns);
     const unsigned first = index / (band * across) * band, within = index - first * across;
     const unsigned height = min(band, ceil_div(whole.tokens, kTokens) - first);
-    own.first_token = (first + within % height) * kTokens;
-    own.tokens = min(kTokens, whole.tokens - own.first_token);
+    own.first_token = min(int(first + within % height) * kTokens, whole.tokens - kTokens);
+    own.tokens = kTokens;
     own.first_column = within / height * kColumns;
     return own;
   }
@@ -119,6 +120,7 @@ int multiply(const OneWeight& p, const pk_tensor& x, const pk_launch* context) {
     choice.template consider<Shape<kBits, 64, 4, 1, 128>>(120);
     choice.template consider<Shape<kBits, 128, 2, 1, 128>>(180);
     choice.template consider<Shape<kBits, 128, 3, 1, 64>>(185);
+    choice.template consider<Shape<kBits, 192, 2, 1, 64>>(250);
     choice.template consider<Shape<kBits, 256, 2, 1, 64>>(325);
   }
   return choice.launch(x, context);

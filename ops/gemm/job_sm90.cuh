@@ -20,7 +20,19 @@ struct Job {
   const void *codes, *scales, *zeros;
   pk_tensor column_scales, bias;  // (outputs). The first is for a weight without groups.
   int first_token, tokens, first_column;
-  int first_output;  // Of y, for the weight's first column.
+  int first_output;                             // Of y, for the weight's first column.
+  const void *up_codes, *up_scales, *up_zeros;  // A gated shape's second weight.
+  int first_of_up;  // The column of it that meets the first weight's first.
+
+  // The job as the warpgroups on one side see it.
+  template <typename S>
+  __device__ Job of_side(int side) const {
+    Job own = *this;
+    if (!S::kIsGated || side == 0) return own;
+    own.codes = up_codes, own.column_scales.data = const_cast<void*>(own.scales = up_scales);
+    own.zeros = up_zeros, own.first_column += first_of_up - kWgmmaRows;
+    return own;
+  }
 };
 
 // A subclass has `Job job<tokens, columns>(index)`. Spare jobs come last, and have no tokens.
@@ -32,6 +44,7 @@ struct Product {
   pk_tensor y;
   int inputs, outputs, tiles_down, groups, group_shift, activation;
   int scale_pitch, zero_pitch;
+  int fetched_tokens;  // No more than x has: TMA is slow to fill in rows that do not exist.
   int jobs, splits, first_steps[kMostSplits + 1];
   bool has_groups;
   bool reads_once;  // No other job needs a job's codes.
@@ -61,8 +74,10 @@ struct Product {
 };
 
 // kSide warpgroups lie side by side. There are kSlices such rows of them, each of which takes
-// kSliceRows of a step's inputs. kResident thread blocks share a multiprocessor.
-template <int kBits_, int kTokens_, int kSide_, int kSlices_, int kSliceRows_, int kResident_ = 1>
+// kSliceRows of a step's inputs. kResident thread blocks share a multiprocessor. In a gated
+// shape the two sides take the same 64 columns of two weights, and y is activation(first) * second.
+template <int kBits_, int kTokens_, int kSide_, int kSlices_, int kSliceRows_, int kResident_ = 1,
+          bool kIsGated_ = false>
 struct Shape {
   static constexpr int kBits = kBits_, kTokens = kTokens_, kSide = kSide_, kSlices = kSlices_;
   static constexpr int kSliceRows = kSliceRows_, kResident = kResident_;
@@ -72,15 +87,17 @@ struct Shape {
   static constexpr int kConsumerThreads = kWarpgroups * kWarpgroupThreads;
   static constexpr int kThreads = kWarpgroupThreads + kConsumerThreads;
 
+  static constexpr bool kIsGated = kIsGated_;
   static constexpr bool kUsesWgmma = kTokens > 16;
   // With few tokens it is cheaper to scale a group's sums than its weights.
   static constexpr bool kScalesSums = kTokens <= 32;
   // With few warps, each decodes a batch while its previous one is multiplied.
   static constexpr bool kOverlaps = kWarpgroups * kResident == 2 && !kScalesSums;
   // A persistent thread block's results leave by TMA, or straight from the registers.
-  static constexpr bool kStoresTiles = kTokens == 256;
+  static constexpr bool kStoresTiles = kTokens >= 128;
   static constexpr bool kStoresElements = kTokens <= 16 && kSlices == 1;
-  static constexpr int kStoredTokens = kStoresTiles ? 128 : 8;
+  static constexpr int kStoredTokens = kStoresTiles ? kTokens / 2 : 8;
+  static_assert(!kIsGated || (kSide == 2 && kStoresElements));
 
   using Factors = Tile<uint16_t, kTokens, kStep>;
   using Stored = Tile<uint16_t, kStoredTokens, kWgmmaRows>;

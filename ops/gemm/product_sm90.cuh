@@ -20,12 +20,13 @@ constexpr int kXWarp = 2;  // Among the producers.
 template <typename S>
 __device__ void prefetch(const Product& p, const Job& job, int warp) {
   const int top = p.first_step() * S::kStep, down = top / rows_in_tile(S::kBits);
-  const int64_t group = (top >> p.group_shift) + warp, column = job.first_column + lane() * 64;
+  const Job of_lane = job.of_side<S>(lane()), of_warp = job.of_side<S>(warp / kWarpgroupWarps);
+  const int64_t group = (top >> p.group_shift) + warp, column = of_lane.first_column + lane() * 64;
   if (p.has_groups && group < p.groups && lane() < S::kSide && column < p.outputs)
-    prefetch_to_l2(static_cast<const uint16_t*>(job.scales) + group * p.scale_pitch + column);
+    prefetch_to_l2(static_cast<const uint16_t*>(of_lane.scales) + group * p.scale_pitch + column);
   if (warp < S::kAcross && job.first_column + warp * kTileColumns < p.outputs &&
       cute::elect_one_sync()) {
-    bulk_prefetch(p.tile(job, warp, down), min(S::kDown, p.tiles_down - down) * kTileBytes,
+    bulk_prefetch(p.tile(of_warp, warp, down), min(S::kDown, p.tiles_down - down) * kTileBytes,
                   cache_policy(p.reads_once));
   }
 }
@@ -50,6 +51,35 @@ __device__ void gather(const P& p, const Job& job, typename S::Shared& s, unsign
   }
 }
 
+// A step's scales and zeros. The two sides of a gated shape have their own.
+template <typename S>
+__device__ void fetch_groups(const Product& p, const Job& job, typename S::Shared& s, int step,
+                             unsigned use) {
+  constexpr int kParts = 1 + S::kIsGated, kColumns = S::kColumns / kParts;
+  const int columns = min(kColumns, p.outputs - job.first_column);
+  const int groups = max(1, S::kStep >> p.group_shift);
+  const int scale_bytes = p.has_groups ? ceil_div(2 * columns, 16) * 16 : 0;
+  const int zero_bytes = ceil_div(columns, 16) * 16;
+  const int with_zeros = bool(job.zeros) + (S::kIsGated && job.up_zeros);
+  uint64_t* barrier =
+      s.pipeline.producer_expect(use, groups * (kParts * scale_bytes + with_zeros * zero_bytes));
+  auto& weights = s.ring.weights[use % S::kStages];
+#pragma unroll 1
+  for (int i = 0; i < groups; ++i) {
+    // Beyond the inputs x is zero, and the scales need only be as finite as the last.
+    const int64_t group = min((step * S::kStep >> p.group_shift) + i, p.groups - 1);
+#pragma unroll
+    for (int side = 0; side < kParts; ++side) {
+      const Job own = job.of_side<S>(side);
+      const int within = side * kColumns, first = own.first_column + within;
+      const auto* scales = static_cast<const uint16_t*>(own.scales) + group * p.scale_pitch;
+      const auto* zeros = static_cast<const uint8_t*>(own.zeros) + group * p.zero_pitch;
+      if (scale_bytes) bulk_load(weights.scales[i] + within, scales + first, scale_bytes, barrier);
+      if (own.zeros) bulk_load(weights.zeros[i] + within, zeros + first, zero_bytes, barrier);
+    }
+  }
+}
+
 // One thread of each producer warp runs this. Two fetch the codes.
 template <typename S>
 __device__ void produce(const Product& p, const Job& job, typename S::Shared& s, int warp,
@@ -57,9 +87,6 @@ __device__ void produce(const Product& p, const Job& job, typename S::Shared& s,
   const int columns = min(S::kColumns, p.outputs - job.first_column);
   const int first_across = warp % 2 * (S::kAcross / 2);
   const int across = max(0, min(S::kAcross / 2, ceil_div(columns, kTileColumns) - first_across));
-  const int scale_bytes = p.has_groups ? ceil_div(2 * columns, 16) * 16 : 0;
-  const int zero_bytes = job.zeros ? ceil_div(columns, 16) * 16 : 0;
-  const int groups = max(1, S::kStep >> p.group_shift);
   const uint64_t policy = cache_policy(p.reads_once);
   for (int step = p.first_step(), end = p.end_step(); step < end; ++step, ++use) {
     auto& weights = s.ring.weights[use % S::kStages];
@@ -69,33 +96,18 @@ __device__ void produce(const Product& p, const Job& job, typename S::Shared& s,
         s.pipeline.consumer_wait(use - S::kInFlight);
       const int bytes = min(S::kDown, p.tiles_down - step * S::kDown) * kTileBytes;
       uint64_t* barrier = s.pipeline.producer_expect(use, across * bytes);
-      const char* from = p.tile(job, first_across, step * S::kDown);
+      const char* from = p.tile(job.of_side<S>(warp), first_across, step * S::kDown);
 #pragma unroll 1
       for (int i = 0; i < across; ++i, from += int64_t{p.tiles_down} * kTileBytes)
         bulk_load(weights.codes[first_across + i], from, bytes, barrier, policy);
     } else if (warp == kXWarp) {
       auto& x = s.ring.x[use % S::kStages];
-      tma_load(x, p.x_map, s.pipeline.producer_expect(use, sizeof(x)), step * S::kStep,
-               job.first_token);
+      uint64_t* barrier = s.pipeline.producer_expect(use, p.fetched_tokens * S::kStep * 2);
+      tma_load(x, p.x_map, barrier, step * S::kStep, job.first_token);
     } else {
-      uint64_t* barrier = s.pipeline.producer_expect(use, groups * (scale_bytes + zero_bytes));
-#pragma unroll 1
-      for (int i = 0; i < groups; ++i) {
-        // Beyond the inputs x is zero, and the scales need only be as finite as the last.
-        const int64_t group = min((step * S::kStep >> p.group_shift) + i, p.groups - 1);
-        const auto* scales = static_cast<const uint16_t*>(job.scales) + group * p.scale_pitch;
-        const auto* zeros = static_cast<const uint8_t*>(job.zeros) + group * p.zero_pitch;
-        if (scale_bytes)
-          bulk_load(weights.scales[i], scales + job.first_column, scale_bytes, barrier);
-        if (zero_bytes) bulk_load(weights.zeros[i], zeros + job.first_column, zero_bytes, barrier);
-      }
+      fetch_groups<S>(p, job, s, step, use);
     }
   }
-}
-
-template <typename S>
-__device__ void sync_consumers() {
-  cutlass::arch::NamedBarrier::sync(S::kConsumerThreads, 0);
 }
 
 __device__ inline float4 read_from_block(const float* shared, int rank) {
@@ -185,9 +197,10 @@ __global__ __launch_bounds__(S::kThreads,
     if constexpr (S::kOverlaps) cutlass::arch::warpgroup_reg_alloc<232>();
     Consumer<T, S> consumer(p, s, warp);
     do {
-      consumer.multiply(job);
+      consumer.multiply(job.of_side<S>(warp / kWarpgroupWarps));
       if (!is_persistent) break;
       if constexpr (S::kStoresTiles) consumer.store_tiles(job);
+      if constexpr (S::kIsGated) consumer.gate();
       if constexpr (S::kStoresElements) consumer.store_elements(job);
     } while (takes_next());
     if (is_persistent) return cute::tma_store_wait<0>();
@@ -201,7 +214,7 @@ __global__ __launch_bounds__(S::kThreads,
 
 template <typename S>
 bool can_persist(const Product& p, int64_t dtype) {
-  return !p.activation && p.y.dtype == dtype &&
+  return (S::kIsGated || !p.activation) && p.y.dtype == dtype &&
          (S::kStoresElements || (S::kStoresTiles && p.suits_tma_stores));
 }
 
@@ -216,8 +229,9 @@ int launch_product(P p, const pk_tensor& x, int64_t rows, const pk_launch* conte
   const int64_t steps = ceil_div(p.inputs, S::kStep);
   for (int split = 0; split <= p.splits; ++split) p.first_steps[split] = split * steps / p.splits;
   p.is_persistent = p.splits == 1 && can_persist<S>(p, x.dtype);
+  p.fetched_tokens = lesser(rows, S::kTokens);
   if (!P::kGathers || S::kUsesWgmma)
-    PK_RETURN_IF_FAILED(describe(p.x_map, x, p.inputs, S::kTokens));
+    PK_RETURN_IF_FAILED(describe(p.x_map, x, p.inputs, p.fetched_tokens));
   if (S::kStoresTiles && p.is_persistent)
     PK_RETURN_IF_FAILED(describe(p.y_map, p.y, p.outputs, S::kStoredTokens));
   const int64_t blocks = p.is_persistent ? lesser(p.jobs, S::kResident * multiprocessor_count())

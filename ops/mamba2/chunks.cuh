@@ -13,6 +13,9 @@ using namespace pk::cuda;
 constexpr int kSteps = 64, kSlab = 64;
 constexpr int kWarps = kSteps / kMmaRows, kThreads = kWarps * kWarp;
 
+// A kernel's Products has `start` for a b^T or a b, `start_adding` for a b with `a` in registers,
+// `wait` for all of those, and `publish` for a thread's writes to their operands.
+
 template <typename T, int kColumns>
 using Rows = Tile<T, kSteps, kColumns>;
 template <int kColumns>
@@ -100,6 +103,28 @@ struct Strip {
   template <int kColumns>
   __device__ void start_copy(Rows<T, kColumns>& tile, int64_t chunk, int steps) const {
     copy_tile<kThreads>(tile, [&](int step) { return at(chunk, step); }, stride, steps, columns);
+  }
+
+  template <int kColumns>
+  __device__ void prefetch(int64_t chunk, int steps) const {
+    const int step = threadIdx.x % kSteps, column = threadIdx.x / kSteps * 64;
+    if (step < steps && column < lesser(columns, kColumns))
+      prefetch_to_l2(at(chunk, step) + column);
+  }
+
+  // `sums` are a product's.
+  template <int kCount>
+  __device__ void store(const float (&sums)[kCount], int64_t chunk, int steps) const {
+    const auto rounded = Pack<T, kCount>::rounded(sums);
+#pragma unroll
+    for (int part = 0; part < kCount / 8; ++part) {
+      const int half = part % 2, column = part / 2 * 32 + lane() % 4 * 8;
+      Pack<T, 8> pack;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) pack.words[i] = rounded.words[part / 2 * 8 + 2 * i + half];
+      transpose_in_fours(pack.words);
+      if (own_row(half) < steps && column < columns) pack.store(at(chunk, own_row(half)) + column);
+    }
   }
 };
 

@@ -25,7 +25,8 @@ struct Pass : Loops {
     const int shared_bytes = p.as_sm == 86
                                  ? kSharedBytesOfSm86
                                  : device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
-    chunks.slice_states = p.states <= 64 ? 64 : is_backward ? most_slice_states(shared_bytes) : 128;
+    const bool is_short = is_backward && shared_bytes < sizeof(GradientsShared<Half, 128, 2>);
+    chunks.slice_states = p.states <= 64 || is_short ? 64 : 128;
     chunks.count = ceil_div(p.length, kSteps), chunks.slabs = ceil_div(p.head_size, kSlab);
     chunks.slices = greater(1, ceil_div(p.states, chunks.slice_states));
     chunks.decays = workspace.take<Decays>(chunks.of_all_heads());
@@ -34,11 +35,14 @@ struct Pass : Loops {
     x = of_heads(p.x), B = staged(p.B, p.groups, p.states), C = staged(p.C, p.groups, p.states);
   }
 
+  bool is_aligned(const pk_tensor& tensor, int64_t width) const {
+    return tensor.data && tensor.dtype == p.x.dtype && width % kPack == 0 &&
+           can_pack(tensor, 3, kPack);
+  }
+
   Staged staged(const pk_tensor& given, int64_t count, int64_t width, bool needs_room = false) {
     Staged s{given, given, count, width};
-    const bool is_aligned =
-        given.dtype == p.x.dtype && width % kPack == 0 && can_pack(given, 3, kPack);
-    if (!needs_room && is_aligned && given.data) return s;
+    if (!needs_room && is_aligned(given, width)) return s;
     const int64_t step = count * s.pitch();
     s.aligned = {workspace.take<uint16_t>(p.batch * p.length * step),
                  p.x.dtype,
@@ -97,14 +101,22 @@ struct Pass : Loops {
   }
 
   void run(const Sweeps& sweeps) {
-    if (status != PK_OK) return;
 #if PK_WGMMA
-    if (uses_hopper(p.as_sm)) {
-      status = sweep_sm90(sweeps, context);
-      return;
-    }
+    if (uses_hopper(p.as_sm)) return run(sweep_sm90, sweeps);
 #endif
-    status = sweep_sm80(sweeps, context);
+    run(sweep_sm80, sweeps);
+  }
+
+  void differentiate(const ChunkGradients& gradients) {
+#if PK_WGMMA
+    if (uses_hopper(p.as_sm)) return run(gradients_sm90, gradients);
+#endif
+    run(gradients_sm80, gradients);
+  }
+
+  template <typename Work>
+  void run(int (*kernel)(const Work&, const pk_launch*), const Work& work) {
+    if (status == PK_OK) status = kernel(work, context);
   }
 
   const pk_ssd_params& p;
@@ -172,13 +184,15 @@ int64_t parts_of_groups(const Chunks& c) {
   return greater(1, lesser(c.members(), multiprocessor_count() / blocks));
 }
 
-pk_tensor room_for_parts(Pass& pass, int64_t parts, const pk_tensor& gradient) {
-  if (parts == 1) return gradient;
+Side side_of(Pass& pass, int64_t parts, const Sweep& sweep, const Sweep& other,
+             const pk_tensor& gradient) {
   const pk_ssd_params& p = pass.p;
+  Side side{sweep.in, sweep.keys, other.checkpoints, gradient, pass.is_aligned(gradient, p.states)};
+  if (parts == 1) return side;
   const int64_t step = p.groups * p.states;
-  return {pass.workspace.take(p.batch * parts * p.length * step),
-          PK_FLOAT32,
-          {p.length * step, step, p.states, 1}};
+  float* room = pass.workspace.take(p.batch * parts * p.length * step);
+  side.gradient = {room, PK_FLOAT32, {p.length * step, step, p.states, 1}}, side.is_aligned = false;
+  return side;
 }
 
 void add_up_parts(Pass& pass, const ChunkGradients& g) {
@@ -249,8 +263,7 @@ PK_EXPORT int pk_ssd_backward_cuda(const pk_ssd_params* params, pk_launch* launc
   const int64_t parts = parts_of_groups(c);
   const ChunkGradients gradients{
       c,
-      {{g.aligned, pass.C.aligned, forward.checkpoints, room_for_parts(pass, parts, p.dC)},
-       {pass.x.aligned, pass.B.aligned, reverse.checkpoints, room_for_parts(pass, parts, p.dB)}},
+      {side_of(pass, parts, reverse, forward, p.dC), side_of(pass, parts, forward, reverse, p.dB)},
       parts,
       pass.workspace.take<StepTerms>(c.pieces()),
       p.dD.data ? pass.workspace.take(c.of_all_heads() * p.head_size) : nullptr};
@@ -266,7 +279,7 @@ PK_EXPORT int pk_ssd_backward_cuda(const pk_ssd_params* params, pk_launch* launc
   }
   pass.run({c, forward, reverse, !is_gated, true});
   pass.copy_out(dx);
-  if (pass.status == PK_OK) pass.status = chunk_gradients(gradients, launch);
+  pass.differentiate(gradients);
   add_up_parts(pass, gradients);
   add_up_chunks(pass, gradients, head_terms);
   return pass.status;

@@ -4,7 +4,8 @@
 //   y = from_start C S^T + (C B^T * L * delta) x      S' = of_chunk S + (delta to_end x)^T B
 //
 // In reverse, with B and C exchanged, the same takes y's gradient to those of x and the states.
-// S stays in fp32 in the registers of four warps. A rounded copy is the products' operand.
+// Four warps fetch the chunks and carry S, in fp32 in their registers. Four more make y from a
+// rounded copy of it.
 #pragma once
 
 #include "ops/mamba2/chunks.cuh"
@@ -42,8 +43,6 @@ struct SweepVectors {
   float skip[kSlab];
 };
 
-// Products has `start` for a b^T, `start_adding` for a b with `a` in registers, `wait` for all but
-// the newest few of those, and `publish` for a thread's writes to their operands.
 template <typename Products, typename T, int kStates, bool kIsReverse, bool kHasOutput>
 class Sweeper {
  public:
@@ -61,27 +60,20 @@ class Sweeper {
         queries(of_group(p.queries)),
         keys(of_group(p.keys)) {}
 
-  __device__ void run() {
-    if (c.count) fetch(0);
-    if (kHasOutput && threadIdx.x < kSlab) {
-      const bool exists = int(threadIdx.x) < in.columns;
-      vectors.skip[threadIdx.x] =
-          exists ? read_or_zero(p.skip, head, slab * kSlab + threadIdx.x) : 0;
-    }
-    if (p.first_state.data)
-      for_state([&](float& value, auto... at) { value = read(p.first_state, at...); });
-    state.template store_rounded<T>(s.state);
-    for (int turn = 0; turn < c.count; ++turn) {
-      wait_for_batches<0>(), Products::publish();
-      __syncthreads();
-      run_chunk(turn);
-    }
-    if (p.last_state.data)
-      for_state([&](float value, auto... at) { write(value, p.last_state, at...); });
-  }
+  __device__ void run() { uniform(threadIdx.y) ? make_outputs() : carry_state(); }
 
  private:
   using Operand = Pack<T, kSteps / 2>;
+
+  // Named barriers of the whole block: a chunk and its first state are there, and that has been
+  // read.
+  static constexpr int kReady = 0, kStateIsRead = 1;
+  __device__ static void sync(int barrier) {
+    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(2 * kThreads) : "memory");
+  }
+  __device__ static void arrive(int barrier) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(2 * kThreads) : "memory");
+  }
 
   __device__ Strip<T> of_head(const pk_tensor& tensor) const {
     return {tensor, row, head, slab * kSlab, c.head_size};
@@ -92,7 +84,7 @@ class Sweeper {
   __device__ int chunk_of(int turn) const { return kIsReverse ? c.count - 1 - turn : turn; }
 
   template <typename Body>
-  __device__ void for_state(const Body& body) {
+  __device__ void for_state(Sums<kStates>& state, const Body& body) const {
     state.for_each([&](int, int i, int channel, int column) {
       if (channel < in.columns && column < keys.columns)
         body(state.sums[0][i], row, head, slab * kSlab + channel, slice * kStates + column);
@@ -107,36 +99,63 @@ class Sweeper {
     commit_copies();
   }
 
-  __device__ void run_chunk(int turn) {
-    const int stage = turn % 2, chunk = chunk_of(turn);
-    const Decays& decays = vectors.decays[stage];
-    if (turn + 1 < c.count) fetch(turn + 1);
-    if (p.checkpoints) save_state(chunk);
+  __device__ void prefetch(int turn) const {
+    const int chunk = chunk_of(turn), steps = c.steps_in(chunk);
+    in.template prefetch<kSlab>(chunk, steps), keys.template prefetch<kStates>(chunk, steps);
+    if (kHasOutput) queries.template prefetch<kStates>(chunk, steps);
+  }
+
+  __device__ void carry_state() {
+    Sums<kStates> state;
+    if (c.count) fetch(0);
+    if (p.first_state.data)
+      for_state(state, [&](float& value, auto... at) { value = read(p.first_state, at...); });
+    for (int turn = 0; turn < c.count; ++turn) {
+      state.template store_rounded<T>(s.state);
+      wait_for_batches<0>(), Products::publish();
+      sync(kReady);
+      if (turn + 1 < c.count) fetch(turn + 1);
+      const Decays& decays = vectors.decays[turn % 2];
+      Operand entering = scaled_input(s.in[turn % 2], decays);
 #pragma unroll
-    for (float& value : state.sums[0]) value *= decays.of_chunk();
-    Sums<kSteps> scores;
-    Sums<kSlab> out;
-    if constexpr (kHasOutput) {
-      Products::template start<T, kStates>(scores, s.queries[stage], s.keys[stage]);
-      Products::template start<T, kStates>(out, s.queries[stage], s.state);
+      for (float& value : state.sums[0]) value *= decays.of_chunk();
+      Products::start_adding(state, entering, s.keys[turn % 2]);
+      if (turn + 2 < c.count) prefetch(turn + 2);
+      Products::wait(state);
+      sync(kStateIsRead);
     }
-    Operand entering = scaled_input(s.in[stage], decays);
-    if constexpr (kHasOutput) Products::template wait<1>(scores);
-    Products::start_adding(state, entering, s.keys[stage]);
-    if constexpr (kHasOutput) {
-      Operand weights = weighted(scores.sums[0], decays);
-      Products::template wait<1>(out);
-      scale_rows(out.sums[0], kIsReverse ? decays.to_end : decays.from_start);
-      Products::start_adding(out, weights, s.in[stage]);
+    if (p.last_state.data)
+      for_state(state, [&](float value, auto... at) { write(value, p.last_state, at...); });
+  }
+
+  __device__ void make_outputs() {
+    if (kHasOutput && threadIdx.x < kSlab) {
+      const bool exists = int(threadIdx.x) < in.columns;
+      vectors.skip[threadIdx.x] =
+          exists ? read_or_zero(p.skip, head, slab * kSlab + threadIdx.x) : 0;
     }
-    Products::template wait<kHasOutput>(state);
-    __syncthreads();
-    state.template store_rounded<T>(s.state);
-    if constexpr (kHasOutput) {
-      Products::template wait<0>(out);
-      if (kIsReverse) scale_rows(out.sums[0], decays.delta);
-      if (c.slices == 1 || add_up_slices(out.sums[0], chunk))
-        finish(out.sums[0], s.in[stage], chunk);
+    for (int turn = 0; turn < c.count; ++turn) {
+      const int stage = turn % 2, chunk = chunk_of(turn);
+      const Decays& decays = vectors.decays[stage];
+      Sums<kSteps> scores;
+      Sums<kSlab> out;
+      sync(kReady);
+      if constexpr (kHasOutput) {
+        Products::template start<T, kStates, false>(scores, s.queries[stage], s.keys[stage]);
+        Products::template start<T, kStates, false>(out, s.queries[stage], s.state);
+      }
+      if (p.checkpoints) save_state(chunk);
+      if constexpr (kHasOutput) Products::wait(scores), Products::wait(out);
+      arrive(kStateIsRead);
+      if constexpr (kHasOutput) {
+        Operand weights = weighted(scores.sums[0], decays);
+        scale_rows(out.sums[0], kIsReverse ? decays.to_end : decays.from_start);
+        Products::start_adding(out, weights, s.in[stage]);
+        Products::wait(out);
+        if (kIsReverse) scale_rows(out.sums[0], decays.delta);
+        if (c.slices == 1 || add_up_slices(out.sums[0], chunk))
+          finish(out.sums[0], s.in[stage], chunk);
+      }
     }
   }
 
@@ -190,7 +209,7 @@ class Sweeper {
     return is_last;
   }
 
-  __device__ void finish(float* out, Rows<T, kSlab>& tile, int chunk) const {
+  __device__ void finish(float (&out)[kSlab / 2], Rows<T, kSlab>& tile, int chunk) const {
     const int steps = c.steps_in(chunk);
     if (p.skip.data) {
       const auto skipped = Sums<kSlab>::left_operand<T, kSlab, false>(tile);
@@ -208,18 +227,7 @@ class Sweeper {
         out[i] *= silu(z[0]), out[i + 1] *= silu(z[1]);
       }
     }
-    const auto rounded = Pack<T, kSlab / 2>::rounded(out);
-    const Strip<T> to = of_head(p.out);
-#pragma unroll
-    for (int part = 0; part < kSlab / 16; ++part) {
-      const int half = part % 2, column = part / 2 * 32 + lane() % 4 * 8;
-      Pack<T, 8> pack;
-#pragma unroll
-      for (int i = 0; i < 4; ++i) pack.words[i] = rounded.words[part / 2 * 8 + 2 * i + half];
-      transpose_in_fours(pack.words);
-      if (own_row(half) < steps && column < in.columns)
-        pack.store(to.at(chunk, own_row(half)) + column);
-    }
+    of_head(p.out).store(out, chunk, steps);
   }
 
   const Chunks& c;
@@ -228,12 +236,11 @@ class Sweeper {
   SweepVectors& vectors;
   const unsigned job, slice, slab, head, row;
   const Strip<T> in, queries, keys;
-  Sums<kStates> state;
 };
 
 template <typename Products, typename T, int kStates, bool kIsBackward>
-__global__ __launch_bounds__(kThreads, 2) void sweep_kernel(const __grid_constant__ Sweeps p,
-                                                            unsigned jobs, int slice) {
+__global__ __launch_bounds__(2 * kThreads, 2) void sweep_kernel(const __grid_constant__ Sweeps p,
+                                                                unsigned jobs, int slice) {
   extern __shared__ __align__(1024) char memory[];
   if (kIsBackward && blockIdx.x < jobs) {
     Sweeper<Products, T, kStates, true, true>(p.chunks, p.reverse, blockIdx.x, slice, memory).run();
@@ -253,7 +260,7 @@ int sweep(const Sweeps& p, const pk_launch* context) {
     constexpr int kStates = decltype(states)::value;
     const auto kernel = p.runs_reverse ? sweep_kernel<Products, T, kStates, true>
                                        : sweep_kernel<Products, T, kStates, false>;
-    const Grid grid{jobs * (p.runs_forward + p.runs_reverse), kThreads,
+    const Grid grid{jobs * (p.runs_forward + p.runs_reverse), dim3(kThreads, 2),
                     sizeof(SweepShared<T, kStates>) + sizeof(SweepVectors)};
     for (int slice = 0; slice < c.slices; ++slice)
       PK_RETURN_IF_FAILED(launch(kernel, grid, context, p, jobs, slice));

@@ -110,7 +110,7 @@ int mlp_forward(const pk_moe_mlp_params& p, pk_launch* launch) {
   const SortedRows x{p.x, sorting.token_of_row};
   RowProduct first{schedule, p.hidden, p.intermediate, x, weights.gate, false, gated};
   first.epilogue = Epilogue::kGated, first.activation = p.activation;
-  first.up = weights.up, first.sums = sums;
+  first.up = weights.up, first.sums = sums, first.sums_are_scratch = !p.sums.data;
   device.run(first);
   device.run(RowProduct{schedule, p.intermediate, p.hidden, {gated}, weights.down, false, results});
   combine(device, p, sorting, results, p.shares, p.y);

@@ -42,7 +42,8 @@ struct RowProduct {
   pk_tensor bias;   // (experts, columns)
   pk_tensor other;  // Like `out`, and it may be `out`.
   Matrices up;
-  pk_tensor sums;  // (rows, 2 columns), optional: gets a gated product's two sums.
+  pk_tensor sums;         // (rows, 2 columns), optional: gets a gated product's two sums.
+  bool sums_are_scratch;  // Then a kernel may leave them unwritten.
 };
 
 // For kWithUp, where no kernel takes both products at once.

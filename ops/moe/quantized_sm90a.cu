@@ -1,6 +1,6 @@
-// The grouped product with quantised weights on Hopper, by ops/gemm/product_sm90.cuh. A gated
-// product is finished afterwards. Rows are gathered beforehand unless experts have few, and no
-// order.
+// The grouped product with quantised weights on Hopper, by ops/gemm/product_sm90.cuh. If experts
+// have few rows, and no order, that gathers them and applies a gate. Otherwise both are other
+// kernels.
 #include "common/cuda/staging.cuh"
 #include "ops/gemm/product_sm90.cuh"
 #include "ops/moe/device_cuda.cuh"
@@ -18,6 +18,9 @@ struct OfExperts : Product {
   pk_tensor bias;
   int scale_dtype, first_output;
   SortedRows left;
+  const pk_expert*
+      each_up;  // If the product applies the gate. `outputs` then counts both weights'.
+  int first_of_up;
 
   __device__ const uint16_t* row_of(int row) const {
     return address<uint16_t>(left.tensor, left.source(row));
@@ -33,13 +36,15 @@ struct OfExperts : Product {
   __device__ Job job(unsigned index) const {
     const unsigned across = ceil_div(outputs, kColumns);
     const RowTile tile = schedule.tile(index / across);
-    const pk_expert own = each[tile.expert];
+    const pk_expert own = each[tile.expert], up = (each_up ? each_up : each)[tile.expert];
+    const int first_column = index % across * (each_up ? kColumns / 2 : kColumns);
     const pk_tensor own_bias{advanced(bias.data, tile.expert * bias.stride[0], bias.dtype),
                              bias.dtype,
                              {bias.stride[1]}};
-    return {own.values,  own.scales,      own.zeros,       {own.scales, scale_dtype, {1}},
-            own_bias,    int(tile.first), int(tile.count), int(index % across * kColumns),
-            first_output};
+    return {own.values,   own.scales,      own.zeros,       {own.scales, scale_dtype, {1}},
+            own_bias,     int(tile.first), int(tile.count), first_column,
+            first_output, up.values,       up.scales,       up.zeros,
+            first_of_up};
   }
 };
 
@@ -50,6 +55,7 @@ int multiply(OfExperts p, const pk_launch* context) {
     p.jobs = p.schedule.most_tiles() * ceil_div(p.outputs, S::kColumns), p.splits = 1;
     return launch_product<T, S>(p, p.left.tensor, p.schedule.rows, context);
   };
+  if (p.each_up) return with_shape(Shape<kBits, 16, 2, 1, 1024 / kBits, 2, true>());
   if (p.schedule.tile_rows == 16) return with_shape(Shape<kBits, 16, 2, 1, 1024 / kBits, 2>());
   if (p.schedule.tile_rows == 64) return with_shape(Shape<kBits, 64, 2, 1, 128, 2>());
   return with_shape(Shape<kBits, kTileRows, 2, 1, 128>());
@@ -88,6 +94,13 @@ void gather_in_order(Gpu& gpu, const RowProduct& p, const pk_expert* each, pk_te
   });
 }
 
+bool can_gate_at_once(const RowProduct& p) {
+  const Matrices &gate = p.right, &up = p.up;
+  return p.schedule.tile_rows == 16 && p.columns % kWgmmaRows == 0 && p.sums_are_scratch &&
+         gate.bits == up.bits && gate.group_size == up.group_size &&
+         gate.stacked.dtype == up.stacked.dtype && !gate.ranks && !up.ranks;
+}
+
 }  // namespace
 
 bool Gpu::run_quantized(const RowProduct& p) {
@@ -106,7 +119,8 @@ bool Gpu::run_quantized(const RowProduct& p) {
   const bool is_readable_left = p.left.tensor.dtype == dtype_ &&
                                 has_aligned_rows(p.left.tensor, rows, p.inner) &&
                                 (!p.left.token_of_row || p.schedule.tile_rows == 16);
-  for (int i = 0; i <= has_own_up; ++i) {
+  const bool gates_after = is_gated && !can_gate_at_once(p);
+  for (int i = 0; i <= (has_own_up && gates_after); ++i) {
     const Matrices& m = i ? p.up : p.right;
     if (m.ranks) {
       gather_in_order(*this, p, m.each, quantized_left_);
@@ -117,7 +131,11 @@ bool Gpu::run_quantized(const RowProduct& p) {
     OfExperts product{{}, p.schedule, m.each, p.bias, int(m.stacked.dtype), int(i * p.columns)};
     product.left = m.ranks || !is_readable_left ? SortedRows{quantized_left_} : p.left;
     product.describe(sizes, m.outputs, m.outputs);
-    product.y = is_gated ? sums : p.out, product.activation = is_gated ? 0 : p.activation;
+    product.y = gates_after ? sums : p.out, product.activation = gates_after ? 0 : p.activation;
+    if (is_gated && !gates_after) {
+      product.each_up = p.up.each, product.first_of_up = p.up.first_output;
+      product.outputs = 2 * p.columns;
+    }
     product.reads_once = p.schedule.tile_rows < kTileRows;
     if (status != PK_OK) return true;
     status = dispatch_among<Half, BFloat16>(dtype_, [&](auto type) {
@@ -125,7 +143,7 @@ bool Gpu::run_quantized(const RowProduct& p) {
       return (m.bits == 4 ? multiply<T, 4> : multiply<T, 8>)(product, context);
     });
   }
-  if (is_gated)
+  if (gates_after)
     with_access(p.columns, {sums, p.out},
                 [&](auto access) { gate<decltype(access)>(*this, p, sums); });
   return true;

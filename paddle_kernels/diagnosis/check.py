@@ -26,9 +26,10 @@ def check(device: str, statuses: Sequence[dict[str, Any]]) -> bool:
         if device != "cpu" and (lack := _lack_on_gpu(case.extensions[0], statuses)):
             print(f"{case.name:<32} skipped: {lack}")
             continue
-        served = ["float32"] if case.uses_paddles_kernels else dtypes[case.extensions[0]]
+        served = dtypes[case.extensions[0]] or [*_BOUNDS]
+        served = served[:1] if case.uses_paddles_kernels else served  # The most precise.
         try:
-            errors = {dtype: _error(case, device, dtype) for dtype in served or _BOUNDS}
+            errors = {dtype: _error(case, device, dtype) for dtype in served}
         except Exception as error:  # Whatever it is, the other operators are still worth checking.
             passed, details = False, f"{type(error).__name__}: {error}"
         else:

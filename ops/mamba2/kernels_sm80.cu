@@ -1,13 +1,16 @@
-// sweep.cuh with mma.sync, whose products are complete at once.
+// sweep.cuh and gradients.cuh with mma.sync, whose products are complete at once.
+#include "ops/mamba2/gradients.cuh"
 #include "ops/mamba2/sweep.cuh"
 
 namespace pk::ssd {
 namespace {
 
 struct WarpProducts {
-  template <typename T, int kInner, typename To, typename A, typename B>
+  static constexpr int kGradientStages = 2;
+
+  template <typename T, int kInner, bool kTransposedB, typename To, typename A, typename B>
   __device__ static void start(To& to, A& a, B& b) {
-    to.template add_product<T, kInner, false, false>(a, b);
+    to.template add_product<T, kInner, false, kTransposedB>(a, b);
   }
 
   template <typename To, typename A, typename B>
@@ -16,7 +19,7 @@ struct WarpProducts {
     to.add_product(row_tiles, b);
   }
 
-  template <int, typename To>
+  template <typename To>
   __device__ static void wait(To&) {}
 
   __device__ static void publish() {}
@@ -26,6 +29,10 @@ struct WarpProducts {
 
 int sweep_sm80(const Sweeps& sweeps, const pk_launch* context) {
   return sweep<WarpProducts>(sweeps, context);
+}
+
+int gradients_sm80(const ChunkGradients& gradients, const pk_launch* context) {
+  return chunk_gradients<WarpProducts>(gradients, context);
 }
 
 }  // namespace pk::ssd
