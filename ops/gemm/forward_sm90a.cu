@@ -121,6 +121,7 @@ int multiply(const OneWeight& p, const pk_tensor& x, const pk_launch* context) {
     choice.template consider<Shape<kBits, 128, 2, 1, 128>>(180);
     choice.template consider<Shape<kBits, 128, 3, 1, 64>>(185);
     choice.template consider<Shape<kBits, 192, 2, 1, 64>>(250);
+    choice.template consider<Shape<kBits, 192, 3, 1, 64>>(265);
     choice.template consider<Shape<kBits, 256, 2, 1, 64>>(325);
   }
   return choice.launch(x, context);

@@ -63,6 +63,10 @@ struct Product {
     return gridDim.x;
   }
 
+  // Each consumer warp calls this after a persistent thread block's last job.
+  template <typename S>
+  __device__ void prefetch_next_product(int) const {}
+
   // This thread block's share of the inputs, which is never empty.
   __device__ int first_step() const { return first_steps[cute::block_rank_in_cluster()]; }
   __device__ int end_step() const { return first_steps[cute::block_rank_in_cluster() + 1]; }
@@ -93,6 +97,8 @@ struct Shape {
   static constexpr bool kScalesSums = kTokens <= 32;
   // With few warps, each decodes a batch while its previous one is multiplied.
   static constexpr bool kOverlaps = kWarpgroups * kResident == 2 && !kScalesSums;
+  // What the consumers raise their registers to, at the producers' cost, or 0.
+  static constexpr int kRegisters = kOverlaps ? 232 : kTokens > 128 ? 152 : 0;
   // A persistent thread block's results leave by TMA, or straight from the registers.
   static constexpr bool kStoresTiles = kTokens >= 128;
   static constexpr bool kStoresElements = kTokens <= 16 && kSlices == 1;

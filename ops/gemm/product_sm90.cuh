@@ -180,7 +180,7 @@ __global__ __launch_bounds__(S::kThreads,
     return job.tokens > 0;
   };
   if (warp < 0) {
-    if constexpr (S::kOverlaps) cutlass::arch::warpgroup_reg_dealloc<40>();
+    if constexpr (S::kRegisters > 0) cutlass::arch::warpgroup_reg_dealloc<40>();
     unsigned use = 0;
     if (kGathers && warp + kWarpgroupWarps == kXWarp) {
       do {
@@ -194,7 +194,7 @@ __global__ __launch_bounds__(S::kThreads,
     __syncwarp();
     if (p.splits > 1) meet_cluster(), meet_cluster();
   } else {
-    if constexpr (S::kOverlaps) cutlass::arch::warpgroup_reg_alloc<232>();
+    if constexpr (S::kRegisters > 0) cutlass::arch::warpgroup_reg_alloc<S::kRegisters>();
     Consumer<T, S> consumer(p, s, warp);
     do {
       consumer.multiply(job.of_side<S>(warp / kWarpgroupWarps));
@@ -203,7 +203,7 @@ __global__ __launch_bounds__(S::kThreads,
       if constexpr (S::kIsGated) consumer.gate();
       if constexpr (S::kStoresElements) consumer.store_elements(job);
     } while (takes_next());
-    if (is_persistent) return cute::tma_store_wait<0>();
+    if (is_persistent) return p.template prefetch_next_product<S>(warp), cute::tma_store_wait<0>();
     sync_consumers<S>();
     consumer.share_sums();
     p.splits > 1 ? cute::cluster_sync() : sync_consumers<S>();

@@ -146,7 +146,7 @@ class Sweeper {
       }
       if (p.checkpoints) save_state(chunk);
       if constexpr (kHasOutput) Products::wait(scores), Products::wait(out);
-      arrive(kStateIsRead);
+      kHasOutput ? arrive(kStateIsRead) : sync(kStateIsRead);
       if constexpr (kHasOutput) {
         Operand weights = weighted(scores.sums[0], decays);
         scale_rows(out.sums[0], kIsReverse ? decays.to_end : decays.from_start);
