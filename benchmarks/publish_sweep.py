@@ -50,6 +50,16 @@ def table(rows: Sequence[Row]) -> str:
     return markdown(columns)
 
 
+def table_by_tokens(rows: Sequence[Row]) -> str:
+    """A column for each weight. A cell has our time in each layout, and then the peer's."""
+    columns = {"Tokens": [*dict.fromkeys(str(row.shape[0]) for row in rows)]}
+    for (weight,), own in _curves(rows, lambda row: (row.shape_text.partition(" x ")[2],)).items():
+        cells = _curves(own, lambda row: (row.shape_text,)).values()
+        times = ([*(row.ours_us for row in cell), *cell[0].peers.values()] for cell in cells)
+        columns[weight] = [" / ".join(f"{time:.0f}" for time in cell) for cell in times]
+    return markdown(columns)
+
+
 def _draw(gpu: str, rows: Sequence[Row], path: Path) -> None:
     from matplotlib.figure import Figure
 
