@@ -63,10 +63,6 @@ struct Product {
     return gridDim.x;
   }
 
-  // Each consumer warp calls this after a persistent thread block's last job.
-  template <typename S>
-  __device__ void prefetch_next_product(int) const {}
-
   // This thread block's share of the inputs, which is never empty.
   __device__ int first_step() const { return first_steps[cute::block_rank_in_cluster()]; }
   __device__ int end_step() const { return first_steps[cute::block_rank_in_cluster() + 1]; }

@@ -203,7 +203,7 @@ __global__ __launch_bounds__(S::kThreads,
       if constexpr (S::kIsGated) consumer.gate();
       if constexpr (S::kStoresElements) consumer.store_elements(job);
     } while (takes_next());
-    if (is_persistent) return p.template prefetch_next_product<S>(warp), cute::tma_store_wait<0>();
+    if (is_persistent) return cute::tma_store_wait<0>();
     sync_consumers<S>();
     consumer.share_sums();
     p.splits > 1 ? cute::cluster_sync() : sync_consumers<S>();

@@ -111,7 +111,6 @@ int mlp_forward(const pk_moe_mlp_params& p, pk_launch* launch) {
   RowProduct first{schedule, p.hidden, p.intermediate, x, weights.gate, false, gated};
   first.epilogue = Epilogue::kGated, first.activation = p.activation;
   first.up = weights.up, first.sums = sums, first.sums_are_scratch = !p.sums.data;
-  first.next = &weights.down;
   device.run(first);
   device.run(RowProduct{schedule, p.intermediate, p.hidden, {gated}, weights.down, false, results});
   combine(device, p, sorting, results, p.shares, p.y);

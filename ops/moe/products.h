@@ -44,7 +44,6 @@ struct RowProduct {
   Matrices up;
   pk_tensor sums;         // (rows, 2 columns), optional: gets a gated product's two sums.
   bool sums_are_scratch;  // Then a kernel may leave them unwritten.
-  const Matrices* next;   // Optional, on the host: the weights of the product that follows.
 };
 
 // For kWithUp, where no kernel takes both products at once.

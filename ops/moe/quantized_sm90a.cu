@@ -10,8 +10,6 @@ namespace {
 
 using namespace pk::gemm::hopper;
 
-constexpr int kPrefetchedTiles = 8;
-
 struct OfExperts : Product {
   static constexpr bool kGathers = true;
 
@@ -23,8 +21,6 @@ struct OfExperts : Product {
   const pk_expert*
       each_up;  // If the product applies the gate. `outputs` then counts both weights'.
   int first_of_up;
-  const pk_expert* each_next;  // Optional: the weights of the product that follows.
-  int next_outputs, next_tiles_down;
 
   __device__ const uint16_t* row_of(int row) const {
     return address<uint16_t>(left.tensor, left.source(row));
@@ -34,21 +30,6 @@ struct OfExperts : Product {
   __device__ int blocks() const {
     return with_equal_shares(schedule.first_tiles[schedule.experts] * ceil_div(outputs, kColumns),
                              1);
-  }
-
-  // Starts the top of the next product's job of this number towards L2. Memory would otherwise idle
-  // from the end of one product until the next has found its weights.
-  template <typename S>
-  __device__ void prefetch_next_product(int warp) const {
-    if (!each_next) return;
-    const unsigned across = ceil_div(next_outputs, S::kColumns);
-    if (blockIdx.x / across >= schedule.first_tiles[schedule.experts]) return;
-    const RowTile tile = schedule.tile(blockIdx.x / across);
-    const int64_t strip = blockIdx.x % across * S::kAcross + warp;
-    if (strip * gemm::kTileColumns >= next_outputs || !cute::elect_one_sync()) return;
-    const auto* codes = static_cast<const char*>(each_next[tile.expert].values);
-    bulk_prefetch(codes + strip * next_tiles_down * kTileBytes,
-                  min(kPrefetchedTiles, next_tiles_down) * kTileBytes, cache_policy(true));
   }
 
   template <int, int kColumns>
@@ -154,11 +135,6 @@ bool Gpu::run_quantized(const RowProduct& p) {
     if (is_gated && !gates_after) {
       product.each_up = p.up.each, product.first_of_up = p.up.first_output;
       product.outputs = 2 * p.columns;
-    }
-    if (const Matrices* next = p.next;
-        next && next->bits && are_aligned(*next) && p.schedule.tile_rows == 16) {
-      product.each_next = next->each, product.next_outputs = next->outputs;
-      product.next_tiles_down = ceil_div(next->inputs, gemm::rows_in_tile(next->bits));
     }
     product.reads_once = p.schedule.tile_rows < kTileRows;
     if (status != PK_OK) return true;
