@@ -227,7 +227,11 @@ def held_bytes():
 def peak_bytes():
     """Afterwards `value` is the most that was allocated at once within the context."""
     peak, result = _memory_statistics()[1], SimpleNamespace()
-    gc.collect()  # Or it may free something else meanwhile.
+    # Either could free an earlier test's tensors meanwhile: paddle.grad keeps a graph that raised.
+    with paddle.set_grad_enabled(True):
+        leaf = paddle.to_tensor([1.0], stop_gradient=False)
+        paddle.grad(leaf * 2, leaf)
+    gc.collect()
     # The peak cannot be reset on Paddle 2.6, and follows only a thread that passes its own peak.
     ballast, earlier = [], peak("Allocated", 0)
     while peak("Allocated", 0) == earlier:

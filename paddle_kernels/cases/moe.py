@@ -18,7 +18,10 @@ def _tokens(choose: Choices) -> tuple[int, ...]:
 
 def _weights(choose: Choices, *shape: int) -> Operand:
     values = choose.rng.standard_normal(shape) / max(shape[1], 1) ** 0.5
-    return choose.parameter(values)
+    # Exact in x's dtype, since the cast to it could move a sum across ReLU's corner.
+    bits = {"bfloat16": 8, "float16": 11}.get(choose.dtype, 24)
+    fraction, exponent = np.frexp(values)
+    return choose.parameter(np.ldexp(np.round(np.ldexp(fraction, bits)), exponent - bits))
 
 
 def _route(choose: Choices) -> Arguments:
