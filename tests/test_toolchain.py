@@ -82,6 +82,7 @@ def test_warnings_of_a_build(paddle_cuda, warns):
     for name in ("paddle_bwd_ops", "flash_attention", "weight_only", "moe"):
         assert others.pop(0).startswith(f"sm_75 is dropped for {name}")
     assert others.pop(0) == "sm_75 is dropped for fp8, whose kernels need sm_89"
+    assert others.pop(0).startswith("sm_75 is dropped for mamba2")
     assert ["toolkit is CUDA 12.6, but Paddle was built with 11.8" in w for w in others] == [
         True
     ] * warns
