@@ -153,3 +153,33 @@ def test_a_bad_state_leaves_the_model_as_it_was(cpu, change, message):
     with pytest.raises(ValueError, match=message):
         pk.load_quantized(target, state)
     assert_equal(target(x), expected)
+
+
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+@pytest.mark.parametrize("kind", ["subclass", "hook", "quantised, with a hook"])
+def test_loading_drops_none_of_the_users_code(cpu, kind):
+    source, x = nn.Sequential(nn.Linear(8, 8)), paddle.ones([1, 8])
+    pk.quantize(source, progress=False)
+    target = nn.Sequential((Doubled if kind == "subclass" else nn.Linear)(8, 8))
+    if "quantised" in kind:
+        pk.quantize(target, 8, progress=False)
+    if "hook" in kind:
+        target[0].register_forward_post_hook(lambda layer, inputs, y: 2 * y)
+    if "quantised" in kind:
+        pk.load_quantized(target, source.state_dict())
+        assert_equal(target(x), 2 * source(x))
+    else:
+        with pytest.raises(ValueError, match="0 has a hook, a forward or a kind of adapter"):
+            pk.load_quantized(target, source.state_dict())
+
+
+def test_a_model_in_fp8_loads_a_quantized_one(cpu):
+    source, target = (nn.Sequential(nn.Linear(8, 8)) for _ in range(2))
+    pk.quantize(source, progress=False)
+    pk.fp8.convert(target, "delayed")
+    pk.load_quantized(target, source.state_dict())
+    assert_equal(target(paddle.ones([1, 8])), source(paddle.ones([1, 8])))

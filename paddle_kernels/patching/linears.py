@@ -1,7 +1,7 @@
 """Chooses the linear layers that `quantize` and `fp8.convert` change."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from paddle.nn import Layer, Linear
 
@@ -12,7 +12,11 @@ SKIPPED = ("lm_head", "score", "gate", "router", "shared_expert_gate", "x_proj",
 
 
 def obstacles(
-    op: str, model: Layer, skip: Collection[str], also: type | None = None
+    op: str,
+    model: Layer,
+    skip: Collection[str],
+    also: type | None = None,
+    is_plain: Callable[[Layer], bool] = is_plain_linear,
 ) -> dict[str, str | None]:
     """Each linear layer's name, with any reason to leave it. `also` counts as a plain one."""
     if isinstance(skip, str):
@@ -26,7 +30,7 @@ def obstacles(
             return "it is in skip"
         if type(layer) is also:
             return None
-        if not name or not is_plain_linear(layer):
+        if not name or not is_plain(layer):
             return "it is the model itself, is not Paddle's plain Linear, or has a hook"
         if uses[id(layer)] > 1 or uses[id(layer.weight)] > 1:
             return "its weight is shared"

@@ -78,6 +78,16 @@ def is_plain_linear(layer: Any) -> bool:
     return is_unobserved(layer) and owner_of(layer) is Linear
 
 
+def is_plain_lora(layer: Any) -> bool:
+    """PaddleNLP's layer where it gives x @ weight + bias + dropout(x) @ A @ B * scaling."""
+    name = f"{type(layer).__module__}.{type(layer).__name__}"
+    if name != "paddlenlp.peft.lora.lora_layers.LoRALinear" or not is_unobserved(layer):
+        return False
+    will_change_weight = layer.pissa and not layer.apply_pissa
+    options = (vars(layer).get(option) for option in ("merged", "use_mora", "lora_use_mixer"))
+    return not will_change_weight and not any(options)
+
+
 def switches_of(layer: Layer) -> tuple[str, ...]:
     state = vars(layer).get(STATE)
     return state.switches if state else ()
