@@ -13,7 +13,7 @@ from paddle_kernels.__main__ import main
 from paddle_kernels.builder.extensions import EXTENSIONS
 from paddle_kernels.builder.record import Record
 from paddle_kernels.cases import all_cases
-from paddle_kernels.diagnosis import report
+from paddle_kernels.diagnosis import check, report
 
 
 @pytest.fixture
@@ -79,6 +79,32 @@ def test_check_passes(device, command):
 def test_check_passes_where_tf32_is_allowed(gpu, monkeypatch, tmp_path):
     monkeypatch.delenv("NVIDIA_TF32_OVERRIDE")
     subprocess.run([sys.executable, "-m", "paddle_kernels", "check"], cwd=tmp_path, check=True)
+
+
+NEEDING_SM80 = {"paddle_bwd_ops", "flash_attention", "weight_only", "moe", "mamba2"}
+
+
+@pytest.mark.parametrize(
+    "capability, left_out, skipped",
+    [
+        ((7, 5), [], {"fp8", *NEEDING_SM80}),
+        ((8, 6), [], {"fp8"}),
+        ((8, 9), ["products in FP8 (nvcc 12.4 or newer)"], {"fp8"}),
+        ((9, 0), [], set()),
+    ],
+)
+def test_check_skips_what_a_gpu_or_toolkit_is_too_old_for(
+    monkeypatch, capsys, capability, left_out, skipped
+):
+    ran = set()
+    monkeypatch.setattr(paddle.device.cuda, "get_device_capability", lambda index: capability)
+    monkeypatch.setattr(check, "_error", lambda case, *_: ran.add(case.extensions[0]) or 0.0)
+    statuses = [
+        {"name": n, "dtypes": {"gpu": ["float16"]}, "left_out": left_out} for n in EXTENSIONS
+    ]
+    assert check.check("gpu:0", statuses)
+    assert {case.extensions[0] for case in all_cases()} - ran == skipped
+    assert ("skipped: " in capsys.readouterr().out) == bool(skipped)
 
 
 def test_check_covers_every_function():

@@ -33,6 +33,7 @@ class Extension:
     kernels: str = ""  # The folder of its kernels, if that is another.
     gpu_dtypes: tuple[str, ...] = FLOATS  # The CPU has all three.
     borrowed: tuple[str, ...] = ()  # Sources of another family, whose headers it may include too.
+    feature: str = ""  # Of the toolkit, without which it does not run on the GPU.
 
     @property
     def module(self) -> Path:
@@ -98,7 +99,7 @@ EXTENSIONS = {
         Extension("flash_attention", "ops/attention", gpu_dtypes=HALVES),
         Extension("weight_only", "ops/gemm", gpu_dtypes=HALVES),
         Extension("moe", "ops/moe", gpu_dtypes=HALVES, borrowed=("ops/gemm/forward_cpu.cc",)),
-        Extension("fp8", "ops/fp8"),
+        Extension("fp8", "ops/fp8", feature="FP8"),
         Extension("mamba2", "ops/mamba2", gpu_dtypes=HALVES),
         Extension("fused_softmax", "ops/softmax"),
         Extension("fused_rope", "ops/rope"),

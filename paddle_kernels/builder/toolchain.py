@@ -43,8 +43,7 @@ class Toolchain:
         return self.could_use(feature) and self.release >= _FEATURES[feature][0]
 
     def left_out(self) -> list[str]:
-        rows = (_FEATURES[f] for f in _FEATURES if self.could_use(f) and not self.has(f))
-        return [f"{what} (nvcc {release} or newer)" for release, _, what in rows]
+        return [describe(f) for f in _FEATURES if self.could_use(f) and not self.has(f)]
 
     def serving(self, least: int) -> list[int]:
         """The architectures for a source that needs `least`; with CUDA never none, so it links."""
@@ -78,6 +77,11 @@ class Toolchain:
                 f"the toolkit is CUDA {self.release}, but Paddle was built with {paddle_cuda}; "
                 "the driver must support both. CUDA_HOME selects another"
             )
+
+
+def describe(feature: str) -> str:
+    release, _, what = _FEATURES[feature]
+    return f"{what} (nvcc {release} or newer)"
 
 
 def find_toolchain(present: Iterable[int] | None) -> Toolchain:

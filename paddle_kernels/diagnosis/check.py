@@ -8,6 +8,8 @@ import paddle
 from paddle import Tensor
 
 from .._runtime.loading import installed_folder
+from ..builder.extensions import EXTENSIONS
+from ..builder.toolchain import describe
 from ..cases import all_cases
 from ..cases.case import Case, Choices, Operand, Role
 
@@ -23,7 +25,7 @@ def check(device: str, statuses: Sequence[dict[str, Any]]) -> bool:
         if missing := [name for name in case.extensions if not installed_folder(name)]:
             print(f"{case.name:<32} skipped: {missing[0]} is not installed")
             continue
-        if device != "cpu" and (lack := _lack_on_gpu(case.extensions[0], statuses)):
+        if device[:3] == "gpu" and (lack := _lack_on_gpu(case.extensions[0], device, statuses)):
             print(f"{case.name:<32} skipped: {lack}")
             continue
         served = dtypes[case.extensions[0]] or [*_BOUNDS]
@@ -42,12 +44,16 @@ def check(device: str, statuses: Sequence[dict[str, Any]]) -> bool:
     return bool(outcomes) and all(outcomes)
 
 
-def _lack_on_gpu(name: str, statuses: Sequence[dict[str, Any]]) -> str | None:
-    """What a sound install may be without. Many GPUs and toolkits in use are too old for FP8."""
-    status = next(status for status in statuses if status["name"] == name)
-    is_left_out = any("FP8" in feature for feature in status["left_out"])
-    if name == "fp8" and (is_left_out or not status["dtypes"].get("gpu")):
-        return "this GPU, or this build, has no FP8"
+def _lack_on_gpu(name: str, device: str, statuses: Sequence[dict[str, Any]]) -> str | None:
+    """What a sound install is without, if the GPU or the toolkit is too old for it."""
+    extension, status = EXTENSIONS[name], next(s for s in statuses if s["name"] == name)
+    major, minor = paddle.device.cuda.get_device_capability(int(device.partition(":")[2]))
+    if 10 * major + minor < extension.least_architecture:
+        return f"the kernels of {name} need sm_{extension.least_architecture} or newer"
+    if extension.feature and describe(extension.feature) in status["left_out"]:
+        return f"this build leaves out {describe(extension.feature)}"
+    if extension.feature and not status["dtypes"].get("gpu"):
+        return status["reason"]
     return None
 
 
