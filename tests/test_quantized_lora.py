@@ -31,7 +31,7 @@ def adapted_twins(family, rng):
 
 
 def one_layer(**options):
-    if options.keys() - inspect.signature(LoRALinear.__init__).parameters.keys():
+    if options.keys() - {"bias_attr", *inspect.signature(LoRALinear.__init__).parameters}:
         pytest.skip("not in this PaddleNLP")
     paddle.seed(0)
     model = nn.Sequential(LoRALinear(32, 16, r=4, **options))

@@ -20,11 +20,11 @@ class QuantizedLoRALinear(QuantizedLinear, LoRALinear):
         layer.activation = None
         layer._hold(weight)
 
-    def forward(self, input: Tensor, *arguments: Any, **options: Any) -> Tensor:
-        result = super().forward(input)
+    def forward(self, x: Tensor, *arguments: Any, **options: Any) -> Tensor:
+        result = super().forward(x)
         if self.disable_lora:
             return result
-        return result + self.lora_dropout(input) @ self.lora_A @ self.lora_B * self.scaling
+        return result + self.lora_dropout(x) @ self.lora_A @ self.lora_B * self.scaling
 
     def merge(self) -> None:
         raise NotImplementedError(
