@@ -70,7 +70,7 @@ def test_other_formulas_are_left_alone(cpu, option):
     model = one_layer() if option == "merged" else one_layer(**{option: True})
     if option == "merged":
         model[0].merge()
-    assert list(pk.quantize(model, progress=False).left_alone) == ["0"]
+    assert pk.quantize(model, progress=False).left_alone["0"].endswith(".LoRALinear)")
 
 
 def test_lora_models_own_methods(cpu, rng, ids, tmp_path):

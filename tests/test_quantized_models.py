@@ -104,6 +104,7 @@ def test_says_what_it_did(cpu, capsys):
     assert list(result.left_alone) == ["hooked", "tied", "also_tied", "gate"]
     assert result.bytes_saved == before - size_of(model) == 2 * 128 * (512 - 64 - 4)
     assert "2/2" in capsys.readouterr().out
+    assert result.left_alone["hooked"] == "it has a hook"
     assert "2 left alone: its weight is shared" in str(result)
     assert pk.quantize(model, skip=[]).layers == ["gate"]
 

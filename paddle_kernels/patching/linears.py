@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 
 from paddle.nn import Layer, Linear
 
-from .stock import is_plain_linear, is_servable, layers_of
+from .stock import has_hooks, is_plain_linear, is_servable, layers_of
 
 # Heads, routers, and the two small layers whose weights Mamba's fast path reads.
 SKIPPED = ("lm_head", "score", "gate", "router", "shared_expert_gate", "x_proj", "dt_proj")
@@ -30,8 +30,12 @@ def obstacles(
             return "it is in skip"
         if type(layer) is also:
             return None
-        if not name or not is_plain(layer):
-            return "it is the model itself, is not Paddle's plain Linear, or has a hook"
+        if not name:
+            return "it is the model itself"
+        if has_hooks(layer):
+            return "it has a hook"
+        if not is_plain(layer):
+            return f"it has a forward of its own ({type(layer).__module__}.{type(layer).__name__})"
         if uses[id(layer)] > 1 or uses[id(layer.weight)] > 1:
             return "its weight is shared"
         return None if is_servable(layer.weight) else "its weight is not fp32, fp16 or bf16"
