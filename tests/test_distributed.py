@@ -20,6 +20,8 @@ def run_script(script, folder, ranks):
     # To CUDA this names no GPU. The launcher would take an empty list for one GPU.
     env = os.environ | {"CUDA_VISIBLE_DEVICES": "all", "PADDLE_DISTRI_BACKEND": "gloo"}
     env["GLOO_SOCKET_IFNAME"] = "lo"
+    # Paddle 3's libuv store can abort rank 0 while it exits, after the script has finished.
+    env["FLAGS_tcp_store_using_libuv"] = "false"
     env["PYTHONPATH"] = os.pathsep.join([str(SOURCE_ROOT), *sys.path])
     command = [sys.executable, *(launch if ranks > 1 else []), script.__file__, folder]
     subprocess.run(command, cwd=folder, env=env, check=True, timeout=300, start_new_session=True)
