@@ -12,7 +12,7 @@ from paddle.static import InputSpec
 import paddle_kernels as pk
 from mamba_ssm_paddle.modules.mamba2 import Mamba2
 from mamba_ssm_paddle.ops.triton.layernorm_gated import rmsnorm_fn
-from tests.comparison import check_case
+from tests.comparison import check_case, exact_results
 from tests.operators import BY_NAME, changed, cotangents_for, problem, results_of
 from tests.support import (
     TOLERANCE,
@@ -110,6 +110,44 @@ def test_each_sequences_last_state(product_kernel, rng):
     with on_cpu():
         exact = SCAN.reference(**exact_tensors(inputs))[2]
     assert_close(SCAN.function(**tensors(inputs))[2], exact, tolerance=TOLERANCE[inputs["x"].dtype])
+
+
+@pytest.mark.parametrize("size, states", [(8, 8), (72, 136)])
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+@pytest.mark.parametrize("name", ["x", "dt", "B", "C", "z", "initial_states", "dy"])
+def test_what_a_nan_does_not_reach_is_right(product_kernel, rng, name, poison, size, states):
+    bounds = [0, 30, 70, 100, 140]
+    inputs = problem(SCAN, rng, (1, 4 * size, 140), "first") | {"return_varlen_states": True}
+    inputs = changed(inputs, ["initial_states"], values=rng.standard_normal((1, 4, size, states)))
+    for selection in "BC":
+        values = rng.normal(0, states**-0.5, (1, 140, 2, states))
+        inputs = changed(inputs, [selection], values=values)
+    inputs["seq_idx"] = Input(np.repeat(range(4), np.diff(bounds))[None], "int32", frozen=True)
+    inputs["cu_seqlens"] = Input(np.array(bounds), "int32", frozen=True)
+    case = replace(SCAN, constant_outputs=(2,))
+    cotangents = cotangents_for(case, inputs, rng)
+    values = (cotangents[0] if name == "dy" else inputs[name]).values
+    values[(0, 1 if name == "initial_states" else 70, 1, 1)[: values.ndim]] = poison
+    expected = exact_results(case, inputs, cotangents)
+    assert not all(np.isfinite(exact).all() for exact in expected.values())
+    for key, result in results_of(case, inputs, cotangents).items():
+        is_finite = np.isfinite(expected[key])
+        ours, exact = to_numpy(result)[is_finite], expected[key][is_finite]
+        error, bound = (
+            np.linalg.norm(ours - exact),
+            TOLERANCE[inputs["x"].dtype] * case.roundings / 2,
+        )
+        assert error <= bound * np.linalg.norm(exact), key
+
+
+def test_an_fp16_state_that_overflows_leaves_the_next_sequence_alone(product_kernel, rng):
+    inputs = problem(SCAN, rng, (1, 8, 140)) | {"initial_states": None}
+    inputs = changed(inputs, ["x", "B", "C", "z"], dtype="float16")
+    inputs["seq_idx"] = Input(np.repeat(range(2), 70)[None], "int32", frozen=True)
+    inputs["x"].values[:, :70] = inputs["B"].values[:, :70] = 2048
+    with on_cpu():
+        exact = to_numpy(SCAN.reference(**exact_tensors(inputs))[0])
+    assert_close(SCAN.function(**tensors(inputs))[0][:, 70:], exact[:, 70:])
 
 
 def test_bounds_out_of_order_give_nan_on_the_gpu(gpu, rng):

@@ -177,17 +177,11 @@ def test_nan_and_infinity_stay_where_the_formula_puts_them(device, case, explore
                 if device == "gpu":  # It may fill the batch rows that hold it, and no other.
                     is_batched = poisoned.values.ndim == 4 or not poisoned.optional
                     exact[where[0] if is_batched and len(poisoned.values) == batch else ...] = False
-            may_spread = np.zeros_like(ours)
-            if case.scans_by_multiplying and device == "gpu":
-                source = inputs.get(key.removeprefix("gradient of "))
-                is_shared = Role.PARAMETER in (poisoned.role, source and source.role)
-                may_spread[... if is_shared else where[0]] = True
-            spread = np.argwhere(exact & ~ours & ~may_spread)
+            spread = np.argwhere(exact & ~ours)
             assert not len(spread), f"{key}: spread to {len(spread)}, first at {spread[0].tolist()}"
             # A state that restarts at the last step need not depend on a weight.
             must_show = key == "output 0" if poisoned.role is Role.PARAMETER else "output" in key
             if must_show and math.isnan(poison) and not case.masks_by_multiplying:
-                ours |= exact & may_spread
                 rows = (np.atleast_1d(finite).all(-1) for finite in (ours, exact))
                 assert np.array_equal(*rows), f"{key}: a NaN was lost"
 

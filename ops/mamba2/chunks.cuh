@@ -71,6 +71,7 @@ struct Chunks {
   int64_t batch, length, heads, head_size, groups, states;
   int64_t count, slabs, slices, slice_states;
   Decays* decays;
+  bool* met_non_finite;  // (batch, heads): for stepwise.cuh.
 
   PK_INLINE int64_t members() const { return groups ? heads / groups : 0; }
   PK_INLINE int64_t of_all_heads() const { return batch * count * heads; }

@@ -41,13 +41,16 @@ __device__ inline void make_decays(const pk_ssd_params& p, const Chunks& c, Head
     const int64_t step = at.first_step + i * kWarp + lane();
     const bool exists = step < p.length;
     deltas[i] = exists ? delta_at(p, at.row, step, at.head).value : 0;
-    const bool is_cut = exists && (deltas[i] * rate < -126 || restarts_at(p, at.row, step));
+    const float exponent = deltas[i] * rate;
+    const bool is_cut =
+        exists && (exponent < -126 || (restarts_at(p, at.row, step) && exponent < INFINITY));
     cuts |= uint64_t{__ballot_sync(kAllLanes, is_cut)} << i * kWarp;
-    const float own = is_cut || !exists ? 0 : deltas[i] * rate;
+    const float own = is_cut || !exists ? 0 : exponent;
     exponents[i] = sum_before<false>(own) + own;
   }
   exponents[1] += __shfl_sync(kAllLanes, exponents[0], kWarp - 1);
   const float at_end = __shfl_sync(kAllLanes, exponents[1], kWarp - 1);
+  if (at.first_step + lane() == 0) c.met_non_finite[at.row * c.heads + at.head] = false;
   Decays& decays = c.decays[at.index];
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
@@ -65,6 +68,15 @@ __device__ inline void make_decays(const pk_ssd_params& p, const Chunks& c, Head
 struct HeadTerms {
   float dA, ddt_bias, dD;
 };
+
+// Writes a step's ddt from the gradients of its delta, as the factor of x, and of its delta A.
+__device__ inline void differentiate_delta(const pk_ssd_params& p, HeadsChunk at, int step,
+                                           float ddelta, float dexponent, HeadTerms& sums) {
+  const Delta delta = delta_at(p, at.row, at.first_step + step, at.head);
+  const float ddt = delta.slope == 0 ? 0 : (ddelta + dexponent * read(p.A, at.head)) * delta.slope;
+  sums.dA += dexponent * delta.value, sums.ddt_bias += ddt;
+  write(ddt, p.ddt, at.row, at.first_step + step, at.head);
+}
 
 // A step's decay is a factor of every term from an earlier step, or the first state, to this or a
 // later step, or the last state.
@@ -86,16 +98,16 @@ __device__ inline HeadTerms differentiate_decays(const pk_ssd_params& p, const C
   }
   const float shared = sum_before<true>(taken[0] + taken[1]) + taken[1] +
                        sum_before<false>(given[0] + given[1]) + sum_lanes(through);
+  // Every input and state is a factor of one of these terms.
+  if (!isfinite(shared + ddelta[0] + ddelta[1]))
+    c.met_non_finite[at.row * c.heads + at.head] = true;
   HeadTerms sums{};
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const int step = 2 * lane() + i;
     if (at.first_step + step >= p.length) continue;
     const float dexponent = decays.first[step] == step ? 0 : shared + (i ? given[0] : taken[0]);
-    const float slope = delta_at(p, at.row, at.first_step + step, at.head).slope;
-    const float ddt = slope == 0 ? 0 : (ddelta[i] + dexponent * read(p.A, at.head)) * slope;
-    sums.dA += dexponent * decays.delta[step], sums.ddt_bias += ddt;
-    write(ddt, p.ddt, at.row, at.first_step + step, at.head);
+    differentiate_delta(p, at, step, ddelta[i], dexponent, sums);
   }
   for (int64_t channel = lane(); g.dskip && channel < p.head_size; channel += kWarp)
     sums.dD += g.dskip[at.index * p.head_size + channel];

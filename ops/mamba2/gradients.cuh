@@ -86,9 +86,7 @@ class SideOfChunk {
       __syncthreads();
       fetch(turn + kStages - 1);
       StepTerms& terms = p.terms[piece(turn)];
-      add_carried(turn % kStages, terms), add_within(turn % kStages, terms);
-      add_through(turn % kStages, terms);
-      if (p.dskip && slice == 0) sum_skipped(turn);
+      add_carried(turn % kStages, terms), add_within(turn, terms);
     }
     auto rounded = Pack<T, kSteps / 2>::rounded(weights.sums[0]);
     Products::start_adding(gradient, rounded, s.selections[!side]);
@@ -135,6 +133,7 @@ class SideOfChunk {
     Sums<kStates> product;
     Products::template start<T, kSlab, true>(product, s.stages[stage].channels[side],
                                              s.stages[stage].states[side]);
+    add_through(stage, terms);
     Products::wait(product);
     const auto selection = product.template left_operand<T, kStates, false>(s.selections[side]);
     float shares[2], factors[2], dots[2] = {};
@@ -151,20 +150,25 @@ class SideOfChunk {
     store_row_sums({dots[0] * shares[0], dots[1] * shares[1]}, terms.carried[side]);
   }
 
-  __device__ void add_within(int stage, StepTerms& terms) {
+  __device__ void add_within(int turn, StepTerms& terms) {
+    const int stage = turn % kStages;
     const Decays& decays = s.decays[stage];
     Sums<kSteps> pairs;
     Products::template start<T, kSlab, false>(pairs, s.stages[stage].channels[side],
                                               s.stages[stage].channels[!side]);
-    Products::wait(pairs);
+    if (p.dskip && slice == 0) sum_skipped(turn);
     const DecaysOfStep rows[] = {{decays, own_row(0), bool(side)},
                                  {decays, own_row(1), bool(side)}};
+    float factors[kSteps / 2];
+#pragma unroll
+    for (int i = 0; i < kSteps / 2; ++i) factors[i] = rows[half_of(i)][i];
+    Products::wait(pairs);
     const float deltas[] = {decays.delta[own_row(0)], decays.delta[own_row(1)]};
     float within[2] = {}, ddelta[2] = {};
 #pragma unroll
     for (int i = 0; i < kSteps / 2; ++i) {
       const int half = half_of(i);
-      const float decayed = pairs.sums[0][i] * rows[half][i];
+      const float decayed = pairs.sums[0][i] * factors[i];
       const float weight = decayed * (side ? deltas[half] : of_column(decays.delta, i));
       weights.sums[0][i] += weight;
       ddelta[half] += decayed * scores.sums[0][i];

@@ -7,6 +7,7 @@ namespace {
 
 struct WarpProducts {
   static constexpr int kGradientStages = 2;
+  static constexpr bool kIsAsync = false;
 
   template <typename T, int kInner, bool kTransposedB, typename To, typename A, typename B>
   __device__ static void start(To& to, A& a, B& b) {

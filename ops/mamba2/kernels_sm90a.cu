@@ -12,6 +12,7 @@ using namespace pk::sm90;
 
 struct WarpgroupProducts {
   static constexpr int kGradientStages = 3;
+  static constexpr bool kIsAsync = true;
 
   template <typename T, int kInner, bool kTransposedB, typename To, typename A, typename B>
   __device__ static void start(To& to, A& a, B& b) {

@@ -2,7 +2,7 @@
 // and launch the kernels in order.
 #include "common/cuda/architecture.cuh"
 #include "common/cuda/loops.cuh"
-#include "ops/mamba2/decays.cuh"
+#include "ops/mamba2/stepwise.cuh"
 #include "ops/mamba2/sweep.cuh"
 
 namespace pk::ssd {
@@ -30,6 +30,8 @@ struct Pass : Loops {
     chunks.count = ceil_div(p.length, kSteps), chunks.slabs = ceil_div(p.head_size, kSlab);
     chunks.slices = greater(1, ceil_div(p.states, chunks.slice_states));
     chunks.decays = workspace.take<Decays>(chunks.of_all_heads());
+    chunks.met_non_finite = workspace.take<bool>(p.batch * p.heads);
+    states = workspace.take(p.batch * p.heads * p.head_size * p.states);
     if (chunks.slices > 1)
       partial = workspace.take(chunks.of_all_heads() * chunks.slabs * kSteps * kSlab);
     x = of_heads(p.x), B = staged(p.B, p.groups, p.states), C = staged(p.C, p.groups, p.states);
@@ -121,7 +123,7 @@ struct Pass : Loops {
 
   const pk_ssd_params& p;
   Chunks chunks;
-  float* partial = nullptr;
+  float *states, *partial = nullptr;
   Staged x, B, C;
 };
 
@@ -133,30 +135,23 @@ int status_on_gpu(const pk_ssd_params& p) {
 }
 
 // Goes on from the checkpoint before each sequence's last chunk. Bounds out of order give NaN.
-void write_last_of_sequences(Pass& pass, const void* checkpoints) {
-  const pk_ssd_params p = pass.p;
+void write_last_of_sequences(Pass& pass, const Stepwise s) {
+  const pk_ssd_params& p = pass.p;
   const Chunks c = pass.chunks;
-  const auto value = [=] __device__(int64_t sequence, int64_t head, int64_t channel, int64_t n) {
+  const auto value = [s] __device__(int64_t sequence, int64_t head, int64_t channel, int64_t n) {
+    const pk_ssd_params& p = s.p;
     const int64_t begin = read_integer(p.cu_seqlens, sequence);
     const int64_t end = read_integer(p.cu_seqlens, sequence + 1);
     if (begin < 0 || end < begin || end > p.length) return NAN;
     if (begin == end) return 0.f;
-    const int64_t chunk = (end - 1) / kSteps, last = (end - 1) % kSteps;
-    const int64_t index = c.index(0, chunk, head);
-    const Decays& decays = c.decays[index];
-    float sum = 0;
-    if (decays.first[last] < 0) {
-      const int64_t piece = c.piece(index, channel / kSlab, n / c.slice_states);
-      const int64_t within = Rows<Half, 128>::offset(channel % kSlab, n % c.slice_states) / 2;
-      const pk_tensor states{const_cast<void*>(checkpoints), p.x.dtype, {1}};
-      sum = decays.from_start[last] * read(states, piece * kSlab * c.slice_states + within);
+    const int64_t chunk = (end - 1) / kSteps, group = head / s.chunks.members();
+    float state = read(s.checkpoint(0, s.chunks.index(0, chunk, head), channel, n), 0);
+    for (int64_t t = chunk * kSteps; t < end; ++t) {
+      const Step step = Step::at(s, 0, t, head);
+      state = step.kept(state) +
+              step.delta * read(p.x, 0, t, head, channel) * read(p.B, 0, t, group, n);
     }
-    for (int64_t t = greater(0, decays.first[last]); t <= last; ++t) {
-      const int64_t step = chunk * kSteps + t;
-      sum += power_of_two(decays.exponent[last] - decays.exponent[t]) * decays.delta[t] *
-             read(p.x, 0, step, head, channel) * read(p.B, 0, step, head / c.members(), n);
-    }
-    return sum;
+    return state;
   };
   const pk_tensor to = p.last_of_sequences;
   pass.for_rows(p.sequences * p.heads, p.head_size * p.states,
@@ -210,12 +205,16 @@ void add_up_parts(Pass& pass, const ChunkGradients& g) {
                     });
 }
 
-void add_up_chunks(Pass& pass, const ChunkGradients& g, HeadTerms* terms) {
+void differentiate_chunks(Pass& pass, const ChunkGradients& g, HeadTerms* terms) {
   const pk_ssd_params p = pass.p;
   pass.for_chunks([=] __device__(HeadsChunk at) {
     const HeadTerms own = differentiate_decays(p, g, at);
     if (lane() == 0) terms[at.index] = own;
   });
+}
+
+void add_up_chunks(Pass& pass, const ChunkGradients& g, HeadTerms* terms) {
+  const pk_ssd_params& p = pass.p;
   const int64_t rows = p.batch * g.chunks.count, size = p.head_size;
   const pk_tensor dA = p.dA, dbias = p.ddt_bias, dD = p.dD;
   pass.sum_columns(&terms->dA, rows, 3 * p.heads, [=] __device__(int64_t column, float sum) {
@@ -244,7 +243,9 @@ PK_EXPORT int pk_ssd_forward_cuda(const pk_ssd_params* params, pk_launch* launch
   pass.start(), pass.copy_in(z);
   pass.run({pass.chunks, sweep, {}, true, false});
   pass.copy_out(y);
-  write_last_of_sequences(pass, sweep.checkpoints);
+  const Stepwise stepwise{p, pass.chunks, pass.states, {sweep.checkpoints}};
+  pass.run(redo_stepwise, stepwise);
+  write_last_of_sequences(pass, stepwise);
   return pass.status;
 }
 
@@ -281,6 +282,9 @@ PK_EXPORT int pk_ssd_backward_cuda(const pk_ssd_params* params, pk_launch* launc
   pass.copy_out(dx);
   pass.differentiate(gradients);
   add_up_parts(pass, gradients);
+  differentiate_chunks(pass, gradients, head_terms);
+  pass.run(redo_stepwise,
+           {p, c, pass.states, {forward.checkpoints, reverse.checkpoints}, g.aligned, head_terms});
   add_up_chunks(pass, gradients, head_terms);
   return pass.status;
 }

@@ -120,6 +120,7 @@ class Sweeper {
 #pragma unroll
       for (float& value : state.sums[0]) value *= decays.of_chunk();
       Products::start_adding(state, entering, s.keys[turn % 2]);
+      if (kHasOutput && p.checkpoints) save_state(chunk_of(turn));
       if (turn + 2 < c.count) prefetch(turn + 2);
       Products::wait(state);
       sync(kStateIsRead);
@@ -134,6 +135,7 @@ class Sweeper {
       vectors.skip[threadIdx.x] =
           exists ? read_or_zero(p.skip, head, slab * kSlab + threadIdx.x) : 0;
     }
+    float total = 0;
     for (int turn = 0; turn < c.count; ++turn) {
       const int stage = turn % 2, chunk = chunk_of(turn);
       const Decays& decays = vectors.decays[stage];
@@ -144,19 +146,31 @@ class Sweeper {
         Products::template start<T, kStates, false>(scores, s.queries[stage], s.keys[stage]);
         Products::template start<T, kStates, false>(out, s.queries[stage], s.state);
       }
-      if (p.checkpoints) save_state(chunk);
-      if constexpr (kHasOutput) Products::wait(scores), Products::wait(out);
-      kHasOutput ? arrive(kStateIsRead) : sync(kStateIsRead);
-      if constexpr (kHasOutput) {
-        Operand weights = weighted(scores.sums[0], decays);
+      if (!kHasOutput) save_state(chunk);
+      if constexpr (!kHasOutput) {
+        sync(kStateIsRead);
+      } else {
+        float factors[kSteps / 2];
+        decay_factors(factors, decays);
+        Products::wait(scores), Products::wait(out);
+        // Racecheck does not order mma.sync's loads by an arrival.
+        Products::kIsAsync ? arrive(kStateIsRead) : sync(kStateIsRead);
+#pragma unroll
+        for (int i = 0; i < kSteps / 2; ++i) factors[i] *= scores.sums[0][i];
+        Operand weights = Operand::rounded(factors);
         scale_rows(out.sums[0], kIsReverse ? decays.to_end : decays.from_start);
         Products::start_adding(out, weights, s.in[stage]);
         Products::wait(out);
         if (kIsReverse) scale_rows(out.sums[0], decays.delta);
+        // What spreads fills a channel of the chunk, so one of this thread's two rows shows it.
+#pragma unroll
+        for (int i = 0; !kIsReverse && i < kSlab / 2; i += 4)
+          total += out.sums[0][i] + out.sums[0][i + 1];
         if (c.slices == 1 || add_up_slices(out.sums[0], chunk))
           finish(out.sums[0], s.in[stage], chunk);
       }
     }
+    if (!isfinite(total)) c.met_non_finite[row * c.heads + head] = true;
   }
 
   __device__ void save_state(int chunk) const {
@@ -181,14 +195,13 @@ class Sweeper {
     return Operand::rounded(values);
   }
 
-  __device__ static Operand weighted(const float* scores, const Decays& decays) {
+  // Of the scores, while their product runs.
+  __device__ static void decay_factors(float* factors, const Decays& decays) {
     const DecaysOfStep rows[] = {{decays, own_row(0), kIsReverse},
                                  {decays, own_row(1), kIsReverse}};
-    float values[kSteps / 2];
 #pragma unroll
     for (int i = 0; i < kSteps / 2; ++i)
-      values[i] = scores[i] * rows[half_of(i)][i] * (kIsReverse ? 1 : of_column(decays.delta, i));
-    return Operand::rounded(values);
+      factors[i] = rows[half_of(i)][i] * (kIsReverse ? 1 : of_column(decays.delta, i));
   }
 
   __device__ static void scale_rows(float* out, const float* factors) {
@@ -240,13 +253,14 @@ class Sweeper {
 
 template <typename Products, typename T, int kStates, bool kIsBackward>
 __global__ __launch_bounds__(2 * kThreads, 2) void sweep_kernel(const __grid_constant__ Sweeps p,
-                                                                unsigned jobs, int slice) {
+                                                                unsigned jobs,
+                                                                unsigned first_reverse, int slice) {
   extern __shared__ __align__(1024) char memory[];
-  if (kIsBackward && blockIdx.x < jobs) {
-    Sweeper<Products, T, kStates, true, true>(p.chunks, p.reverse, blockIdx.x, slice, memory).run();
+  if (const unsigned job = blockIdx.x - first_reverse; kIsBackward && job < jobs) {
+    Sweeper<Products, T, kStates, true, true>(p.chunks, p.reverse, job, slice, memory).run();
   } else {
-    const unsigned job = blockIdx.x - kIsBackward * jobs;
-    Sweeper<Products, T, kStates, false, !kIsBackward>(p.chunks, p.forward, job, slice, memory)
+    const unsigned own = blockIdx.x - (kIsBackward && blockIdx.x >= first_reverse) * jobs;
+    Sweeper<Products, T, kStates, false, !kIsBackward>(p.chunks, p.forward, own, slice, memory)
         .run();
   }
 }
@@ -255,6 +269,10 @@ template <typename Products>
 int sweep(const Sweeps& p, const pk_launch* context) {
   const Chunks& c = p.chunks;
   const int64_t jobs = c.batch * c.heads * c.slabs;
+  // The blocks beyond one for each multiprocessor join the first ones. Those should be forward
+  // sweeps too, which have less to do.
+  const int64_t doubled = 2 * jobs - multiprocessor_count();
+  const int64_t first_reverse = p.runs_forward && doubled > 0 && 2 * doubled <= jobs ? doubled : 0;
   return dispatch_slices(c, p.forward.in.dtype, [&](auto type, auto states) {
     using T = decltype(type);
     constexpr int kStates = decltype(states)::value;
@@ -263,7 +281,7 @@ int sweep(const Sweeps& p, const pk_launch* context) {
     const Grid grid{jobs * (p.runs_forward + p.runs_reverse), dim3(kThreads, 2),
                     sizeof(SweepShared<T, kStates>) + sizeof(SweepVectors)};
     for (int slice = 0; slice < c.slices; ++slice)
-      PK_RETURN_IF_FAILED(launch(kernel, grid, context, p, jobs, slice));
+      PK_RETURN_IF_FAILED(launch(kernel, grid, context, p, jobs, first_reverse, slice));
     return int{PK_OK};
   });
 }

@@ -88,8 +88,6 @@ class Case:
     takes_distributed: bool = False
     # Tensor cores multiply what is masked by zero, so a NaN there spreads within its batch row.
     masks_by_multiplying: bool = False
-    # The same on the GPU alone, in a scan. From there it also reaches the parameters' gradients.
-    scans_by_multiplying: bool = False
     # FP8 tensor cores add with about 14 bits, so on a GPU an fp32 result is only as good as fp16's.
     sums_coarsely: bool = False
 

@@ -72,7 +72,6 @@ CASES = [
         mamba_chunk_scan_combined_ref,
         _scan,
         roundings=4,
-        scans_by_multiplying=True,
     ),
     Case(
         "mamba_split_conv1d_scan_combined",
@@ -82,6 +81,5 @@ CASES = [
         _mixer,
         roundings=12,
         uses_paddles_kernels=True,
-        scans_by_multiplying=True,
     ),
 ]
