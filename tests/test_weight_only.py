@@ -82,7 +82,7 @@ def test_each_path(product_kernel, rng, monkeypatch, bits, group_size, lanes):
 
 @EACH_FORM
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("shape", [(1096, 400), (200, 17000), (4100, 136)], ids=str)
+@pytest.mark.parametrize("shape", [(1096, 400), (200, 17000), (4100, 136), (520, 19000)], ids=str)
 def test_each_shape_of_job(gpu, rng, bits, group_size, dtype, shape):
     """Scales are powers of two here, so that no weight needs rounding."""
     weight = pk.quantize_weight(
@@ -91,7 +91,7 @@ def test_each_shape_of_job(gpu, rng, bits, group_size, dtype, shape):
     scales = 2.0 ** rng.integers(-bits - 3, -bits, weight.scales.shape)
     weight = replace(weight, scales=frozen(scales, dtype).tensor())
     exact, bias = exact_weight(weight), frozen(rng.standard_normal(shape[1]))
-    for tokens in (5, 16, 31, 64, 100, 150, 250, 300, 530):
+    for tokens in (5, 16, 31, 64, 90, 100, 140, 150, 190, 250, 280, 300, 530):
         x = frozen(rng.standard_normal((tokens, shape[0])), dtype)
         y, again = (pk.weight_only_linear(x.tensor(), weight, bias.tensor()) for _ in range(2))
         assert_close(y, x.values @ exact + bias.values, f"{tokens} tokens")

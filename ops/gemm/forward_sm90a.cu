@@ -1,4 +1,6 @@
 // Runs product_sm90.cuh for one weight: copies what TMA cannot read, and chooses a shape.
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
+
 #include <array>
 
 #include "common/cuda/loops.cuh"
@@ -118,8 +120,12 @@ int multiply(const OneWeight& p, const pk_tensor& x, const pk_launch* context) {
     choice.template consider<Shape<kBits, 64, 1, 4, 64>>(140);
     choice.template consider<Shape<kBits, 64, 2, 2, 128>>(115);
     choice.template consider<Shape<kBits, 64, 4, 1, 128>>(120);
+    choice.template consider<Shape<kBits, 96, 3, 1, 128>>(152);
     choice.template consider<Shape<kBits, 128, 2, 1, 128>>(180);
     choice.template consider<Shape<kBits, 128, 3, 1, 64>>(185);
+    choice.template consider<Shape<kBits, 144, 2, 1, 128>>(193);
+    choice.template consider<Shape<kBits, 160, 2, 1, 128>>(209);
+    choice.template consider<Shape<kBits, 160, 3, 1, 64>>(225);
     choice.template consider<Shape<kBits, 192, 2, 1, 64>>(250);
     choice.template consider<Shape<kBits, 192, 3, 1, 64>>(265);
     choice.template consider<Shape<kBits, 256, 2, 1, 64>>(325);

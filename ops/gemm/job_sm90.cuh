@@ -96,9 +96,9 @@ struct Shape {
   // What the consumers raise their registers to, at the producers' cost, or 0.
   static constexpr int kRegisters = kOverlaps ? 232 : kTokens > 128 ? 152 : 0;
   // A persistent thread block's results leave by TMA, or straight from the registers.
-  static constexpr bool kStoresTiles = kTokens >= 128;
+  static constexpr bool kStoresTiles = kTokens >= 96;
   static constexpr bool kStoresElements = kTokens <= 16 && kSlices == 1;
-  static constexpr int kStoredTokens = kStoresTiles ? kTokens / 2 : 8;
+  static constexpr int kStoredTokens = kStoresTiles ? kTokens / (kTokens % 32 ? 3 : 2) : 8;
   static_assert(!kIsGated || (kSide == 2 && kStoresElements));
 
   using Factors = Tile<uint16_t, kTokens, kStep>;
