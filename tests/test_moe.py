@@ -191,7 +191,7 @@ def test_quantized_weights(product_kernel, rng, case, variant, bits, group_size)
     compare(case, inputs | lists, rng)
 
 
-@pytest.mark.parametrize("tokens", [9, 100, 400])
+@pytest.mark.parametrize("tokens", [7, 9, 100, 400])
 @pytest.mark.parametrize("bits, group_size", [(4, 32), (4, 128), (8, None)])
 @pytest.mark.parametrize("form", ["plain", "with orders", "without up"])
 def test_aligned_quantized_weights(gpu, rng, tokens, bits, group_size, form):
@@ -214,12 +214,13 @@ def test_aligned_quantized_weights(gpu, rng, tokens, bits, group_size, form):
 @pytest.mark.parametrize("bits, group_size", [(4, 32), (4, 128), (8, None)])
 @pytest.mark.parametrize("has_up", [True, False])
 @pytest.mark.parametrize("width", [64, 448])
-def test_decoding_with_quantized_weights(gpu, rng, bits, group_size, has_up, width):
+@pytest.mark.parametrize("experts", [5, 16])
+def test_decoding_with_quantized_weights(gpu, rng, bits, group_size, has_up, width, experts):
     """With no backward to follow, Hopper's first product applies the gate."""
-    inputs = mlp_problem(rng, 24, 272, width, 5, 2)
+    inputs = mlp_problem(rng, 24, 272, width, experts, 2)
     inputs["experts"].values[:12] = 1
     if not has_up:
-        inputs.update(gate=mlp_problem(rng, 1, 272, 2 * width, 5, 2)["gate"], up=None)
+        inputs.update(gate=mlp_problem(rng, 1, 272, 2 * width, experts, 2)["gate"], up=None)
     for name, own in as_lists(MLP, inputs).items():
         inputs[name] = [
             pk.quantize_weight(w.detach(), bits, group_size, rng.random() < 0.5) for w in own

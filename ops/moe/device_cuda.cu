@@ -24,7 +24,7 @@ Schedule Gpu::schedule(int64_t experts, int64_t rows, bool is_quantized_forward)
   if (is_hopper_ && is_quantized_forward) {
     quantized_rows_ = rows;
     // Most experts should need one tile, though some have more rows than the mean.
-    if (rows <= 48 * experts) tile_rows = rows <= 12 * experts ? 16 : 64;
+    if (rows <= 48 * experts) tile_rows = rows <= 3 * experts ? 8 : rows <= 12 * experts ? 16 : 64;
   }
   return Schedule::in(workspace, experts, rows, tile_rows);
 }

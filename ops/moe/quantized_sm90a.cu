@@ -55,6 +55,10 @@ int multiply(OfExperts p, const pk_launch* context) {
     p.jobs = p.schedule.most_tiles() * ceil_div(p.outputs, S::kColumns), p.splits = 1;
     return launch_product<T, S>(p, p.left.tensor, p.schedule.rows, context);
   };
+  if (p.schedule.tile_rows == 8) {
+    return p.each_up ? with_shape(Shape<kBits, 8, 2, 1, 1024 / kBits, 2, true>())
+                     : with_shape(Shape<kBits, 8, 2, 1, 1024 / kBits, 2>());
+  }
   if (p.each_up) return with_shape(Shape<kBits, 16, 2, 1, 1024 / kBits, 2, true>());
   if (p.schedule.tile_rows == 16) return with_shape(Shape<kBits, 16, 2, 1, 1024 / kBits, 2>());
   if (p.schedule.tile_rows == 64) return with_shape(Shape<kBits, 64, 2, 1, 128, 2>());
@@ -96,7 +100,7 @@ void gather_in_order(Gpu& gpu, const RowProduct& p, const pk_expert* each, pk_te
 
 bool can_gate_at_once(const RowProduct& p) {
   const Matrices &gate = p.right, &up = p.up;
-  return p.schedule.tile_rows == 16 && p.columns % kWgmmaRows == 0 && p.sums_are_scratch &&
+  return p.schedule.tile_rows <= 16 && p.columns % kWgmmaRows == 0 && p.sums_are_scratch &&
          gate.bits == up.bits && gate.group_size == up.group_size &&
          gate.stacked.dtype == up.stacked.dtype && !gate.ranks && !up.ranks;
 }
@@ -118,7 +122,7 @@ bool Gpu::run_quantized(const RowProduct& p) {
   const pk_tensor sums = p.sums;
   const bool is_readable_left = p.left.tensor.dtype == dtype_ &&
                                 has_aligned_rows(p.left.tensor, rows, p.inner) &&
-                                (!p.left.token_of_row || p.schedule.tile_rows == 16);
+                                (!p.left.token_of_row || p.schedule.tile_rows <= 16);
   const bool gates_after = is_gated && !can_gate_at_once(p);
   for (int i = 0; i <= (has_own_up && gates_after); ++i) {
     const Matrices& m = i ? p.up : p.right;
