@@ -31,7 +31,8 @@ def _block(shape: torch.Size, scaling: str) -> tuple[int, int]:
 
 def _room(x: Tensor, scaling: str, format: int) -> Matrix:
     grid = [-(-size // step) for size, step in zip(x.shape, _block(x.shape, scaling), strict=True)]
-    tensors = {"codes": x.new_zeros(x.shape).byte(), "inverse_scales": x.new_zeros(grid).float()}
+    scales = x.new_zeros(grid[::-1]).T if scaling == "block" else x.new_zeros(grid)  # As bound.
+    tensors = {"codes": x.new_zeros(x.shape).byte(), "inverse_scales": scales.float()}
     return {**tensors, "format": format, "scaling": _SCALINGS.index(scaling)}
 
 

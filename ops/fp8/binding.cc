@@ -28,6 +28,15 @@ Shape scales_shape(int scaling, int64_t rows, int64_t columns) {
   return {fp8::blocks_down(scaling, rows), fp8::blocks_across(scaling, columns)};
 }
 
+// The scales of a strip's rows are adjacent: written one to a sector, they slow a cast by a sixth.
+Tensor empty_scales(const Call& call, int scaling, int64_t rows, int64_t columns) {
+  const Shape shape = scales_shape(scaling, rows, columns);
+  if (scaling != PK_BY_BLOCK || shape[0] <= 1 || shape[1] <= 1)
+    return call.empty(shape, DataType::FLOAT32);
+  return paddle::experimental::transpose(call.empty({shape[1], shape[0]}, DataType::FLOAT32),
+                                         {1, 0});
+}
+
 class Operand {
  public:
   Operand(const Call& call, const std::string& name, const Quantized& q)
@@ -85,8 +94,7 @@ Casts cast(const char* op, const char* name, In x, const CastOptions& o) {
   }
   const auto room = [&](const Shape& shape, int64_t rows, int64_t columns, pk_fp8_matrix& matrix) {
     const Quantized q{call.empty(shape, DataType::UINT8),
-                      call.empty(scales_shape(o.scaling, rows, columns), DataType::FLOAT32),
-                      o.format, o.scaling};
+                      empty_scales(call, o.scaling, rows, columns), o.format, o.scaling};
     matrix = {as_matrix(q.codes), view(q.inverse_scales), o.format, o.scaling};
     return q;
   };

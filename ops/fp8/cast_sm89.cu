@@ -2,8 +2,7 @@
 //
 // A thread block owns 128 x 128 elements, and each thread keeps 8 x 8 of them in registers, so it
 // has 8 neighbouring bytes for either direction. Scales of blocks, and given ones, take that one
-// pass. Those of the tensor or of rows need a pass before it, which only measures, and so does a
-// norm.
+// pass. Those of the tensor or of rows need a pass before it, which only measures.
 #include "common/cuda/loops.cuh"
 #include "ops/fp8/square.cuh"
 
@@ -32,7 +31,9 @@ __global__ __launch_bounds__(kThreads,
                                  ? 4
                                  : 3) void measure_kernel(const __grid_constant__ Problem p) {
   __shared__ Amaxes amaxes;
-  const Square<T, kSource> square(p, blockIdx.x);
+  const int own = kSource == kNormalized ? square_or_statistics<T>(p) : blockIdx.x;
+  if (own < 0) return;
+  const Square<T, kSource> square(p, own);
   amaxes.measure(square, PK_BY_ROW, p.of_tensor);
   const int axis = threadIdx.x / kBlock, line = threadIdx.x % kBlock;
   const int64_t index = int64_t{axis ? square.block[1] : square.block[0]} * kBlock + line;
@@ -68,12 +69,18 @@ __device__ float choose_scale(const Problem& p, int axis, int block, int strip, 
 }
 
 template <typename T, Source kSource>
-__global__ __launch_bounds__(kThreads, sizeof(T) > 2 ? 1 : 3) void cast_kernel(
-    const __grid_constant__ Problem p) {
+__global__ __launch_bounds__(kThreads,
+                             sizeof(T) > 2 ? 1
+                             : kSource == kPlain
+                                 ? 4
+                                 : 3) void cast_kernel(const __grid_constant__ Problem p) {
   __shared__ Amaxes amaxes;
   __shared__ float scales[2][kBlock], sums[kThreads / kWarp / 2][kBlock];
   // The blocks that were measured last may still be in L2.
-  const Square<T, kSource> square(p, gridDim.x - 1 - blockIdx.x);
+  const int own =
+      kSource == kNormalized && p.lead ? square_or_statistics<T>(p) : gridDim.x - 1 - blockIdx.x;
+  if (own < 0) return;
+  const Square<T, kSource> square(p, own);
   const bool measures_block = p.amax.data || p.uses(0, PK_BY_BLOCK_2D) || p.uses(1, PK_BY_BLOCK_2D);
   if (measures_block || p.uses(0, PK_BY_BLOCK) || p.uses(1, PK_BY_BLOCK))
     amaxes.measure(square, PK_BY_BLOCK, measures_block);
@@ -100,46 +107,19 @@ __global__ __launch_bounds__(kThreads, sizeof(T) > 2 ? 1 : 3) void cast_kernel(
     atomicMax(static_cast<unsigned*>(p.amax.data), amaxes.of_block);
 }
 
-// A warp for each row, which it reads again from the caches if it is centred.
-template <typename T>
-__global__ void statistics_kernel(const __grid_constant__ Problem p) {
-  constexpr int kInFlight = 4;
-  const int64_t row = global_thread() / kWarp;
-  if (row >= p.rows) return;
-  const T* x = address<T>(p.x, row);
-  const auto mean_of = [&](const auto& term) {
-    const int64_t packed = p.reads_packs ? p.columns / kSide * kSide : 0;
-    float total = 0;
-#pragma unroll kInFlight
-    for (int64_t column = lane() * kSide; column < packed; column += kWarp * kSide) {
-      const auto pack = Pack<T, kSide>::load(x + column);
-#pragma unroll
-      for (int i = 0; i < kSide; ++i) total += term(pack[i]);
-    }
-    for (int64_t column = packed + lane(); column < p.columns; column += kWarp)
-      total += term(to_float(x[column * p.x.stride[1]]));
-    return sum_lanes(total) / p.columns;
-  };
-  const float mean = p.mean.data ? mean_of([](float value) { return value; }) : 0;
-  const float variance = mean_of([&](float value) { return (value - mean) * (value - mean); });
-  if (lane() == 0)
-    write(mean, p.mean, row), write(rsqrtf(variance + float(p.epsilon)), p.invvar, row);
-}
-
 template <typename T, Source kSource>
-int run_passes(const Problem& p, int64_t down, unsigned* amaxes, int64_t measured,
-               pk_launch* context) {
-  const Grid grid{down * p.across, kThreads};
+int run_passes(Problem p, int64_t down, bool measures, pk_launch* context) {
+  const Grid squares{down * p.across, kThreads};
+  Grid first = squares;
   if (kSource == kNormalized) {
-    PK_RETURN_IF_FAILED(
-        launch(statistics_kernel<T>, {ceil_div(p.rows * kWarp, kThreads), kThreads}, context, p));
+    const int64_t in_band = kBlocksOfStatistics + p.across;
+    p.lead = lesser(down, ceil_div(3 * multiprocessor_count(), in_band));
+    first.blocks = (p.lead + down) * in_band;
   }
-  if (measured) {
-    PK_RETURN_IF_FAILED(cudaMemsetAsync(amaxes, 0, measured * sizeof(unsigned),
-                                        static_cast<cudaStream_t>(context->stream)));
-    PK_RETURN_IF_FAILED(launch(measure_kernel<T, kSource>, grid, context, p));
-  }
-  return launch(cast_kernel<T, kSource>, grid, context, p);
+  if (!measures) return launch(cast_kernel<T, kSource>, first, context, p);
+  PK_RETURN_IF_FAILED(launch(measure_kernel<T, kSource>, first, context, p));
+  p.lead = 0;
+  return launch(cast_kernel<T, kSource>, squares, context, p);
 }
 
 void add_partial_sums(Loops& loops, const Problem& p, int64_t down) {
@@ -161,7 +141,10 @@ PK_EXPORT int pk_fp8_cast_cuda(const pk_fp8_cast_params* params, pk_launch* cont
                 of_columns = p.uses(1, PK_BY_ROW) ? p.columns : 0;
   const bool of_tensor = p.uses(0, PK_BY_TENSOR) || p.uses(1, PK_BY_TENSOR);
   const int64_t measured = of_rows + of_columns + of_tensor;
-  unsigned* amaxes = loops.workspace.take<unsigned>(measured);
+  const int64_t normalized = p.norm_weight.data ? p.rows : 0;
+  const int64_t zeroed = normalized + ceil_div(measured, 2);
+  p.statistics = loops.workspace.take<uint64_t>(zeroed);
+  unsigned* amaxes = reinterpret_cast<unsigned*>(p.statistics + normalized);
   p.partial_sums = loops.workspace.take(p.sums.data ? down * p.columns : 0);
   if (!loops.workspace.fits()) return PK_NEEDS_WORKSPACE;
   if (of_rows) p.of_lines[0] = amaxes;
@@ -170,12 +153,16 @@ PK_EXPORT int pk_fp8_cast_cuda(const pk_fp8_cast_params* params, pk_launch* cont
   p.reads_packs = can_pack(p.x, 1, kSide) && can_pack(p.up, 1, kSide);
   for (int axis : {0, 1}) p.writes_packs[axis] = can_pack(p.output(axis).codes, 1, kSide);
 
+  if (zeroed) {
+    PK_RETURN_IF_FAILED(cudaMemsetAsync(p.statistics, 0, zeroed * sizeof(uint64_t),
+                                        static_cast<cudaStream_t>(context->stream)));
+  }
   loops.status = dispatch(p.x.data ? p.x.dtype : PK_FLOAT32, [&](auto type) {
     using T = decltype(type);
     const auto run = p.up.data                        ? run_passes<T, kGated>
                      : p.norm_weight.data && p.x.data ? run_passes<T, kNormalized>
                                                       : run_passes<T, kPlain>;
-    return run(p, down, amaxes, measured, context);
+    return run(p, down, measured, context);
   });
   if (p.sums.data) add_partial_sums(loops, p, down);
   return loops.status;

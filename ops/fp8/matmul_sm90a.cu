@@ -1,8 +1,9 @@
 // y = a b^T + bias on Hopper, in the frame of common/sm90/product.cuh.
 //
-// A warpgroup multiplies a step's 128 inputs for half of its columns at a time, and adds the result
-// to its totals in fp32 while the other warpgroup's product runs. The scales of blocks are first
-// laid out by step, and then arrive with the codes. Other scales are applied at the end.
+// A warpgroup has half of a job's columns, so it reads their scales once for all rows. It
+// multiplies a step's 128 inputs for 64 rows at a time, and adds the result to its totals in fp32
+// while the other warpgroup's product runs. The scales of blocks are first laid out by step, and
+// then arrive with the codes. Other scales are applied at the end.
 #include "common/sm90/product.cuh"
 #include "ops/fp8/matmul.cuh"
 
@@ -91,6 +92,7 @@ struct Work {
   }
 
   __device__ static void consume(const Product& p, Shared& s, int warp) {
+    const int side = warp / kWarpgroupWarps;
     float sums[kHalfSums] = {};
     for (unsigned index = blockIdx.x, use = 0; has_job(index, p.jobs()); index += gridDim.x) {
       float totals[2 * kHalfSums] = {};
@@ -98,23 +100,23 @@ struct Work {
         Stage& stage = s.stages[use % kStages];
         const Scales& scales = s.scales[use % kStages];
         s.pipeline.consumer_wait(use);
+        float2 of_columns[kHalfSums / 4];
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           fence_registers(sums);
-          wgmma_slab<Atom<kA, kB>>(
-              sums, operand_in_cluster<gmma::Major::K>(stage.left[warp / kWarpgroupWarps]),
-              operand_in_cluster<gmma::Major::K>(stage.right[2 * half]), false);
+          wgmma_slab<Atom<kA, kB>>(sums, operand_in_cluster<gmma::Major::K>(stage.left[half]),
+                                   operand_in_cluster<gmma::Major::K>(stage.right[2 * side]),
+                                   false);
           float factors[2];
 #pragma unroll
           for (int lower = 0; kScales && lower < 2; ++lower) {
-            factors[lower] = scales.a[warp * kMmaRows + lane() / 4 + 8 * lower] *
-                             (kScales == kOfHalves ? scales.b[half] : 1);
+            factors[lower] =
+                scales.a[own_row(warp, half, lower)] * (kScales == kOfHalves ? scales.b[side] : 1);
           }
-          float2 of_columns[kHalfSums / 4];
 #pragma unroll
-          for (int i = 0; kScales == kOfColumns && i < kHalfSums / 4; ++i)
+          for (int i = 0; kScales == kOfColumns && !half && i < kHalfSums / 4; ++i)
             of_columns[i] =
-                reinterpret_cast<const float2*>(scales.b + half * kBlock)[4 * i + lane() % 4];
+                reinterpret_cast<const float2*>(scales.b + side * kBlock)[4 * i + lane() % 4];
           wgmma_wait<0>(sums);
           if (half) s.pipeline.consumer_release_in_pair(use);
           add(totals + half * kHalfSums, sums, factors, of_columns);
@@ -124,44 +126,45 @@ struct Work {
     }
   }
 
+  __device__ static int own_row(int warp, int half, int lower) {
+    return half * kPanel + warp % kWarpgroupWarps * kMmaRows + lane() / 4 + 8 * lower;
+  }
+
   __device__ static void add(float* totals, const float* sums, const float* of_rows,
                              const float2* of_columns) {
 #pragma unroll
-    for (int first = 0; first < kHalfSums; first += 4) {
-      const float2& pair = of_columns[first / 4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float scale = kScales == kNone       ? 1
-                            : kScales == kOfHalves ? of_rows[i / 2]
-                                                   : of_rows[i / 2] * (i % 2 ? pair.y : pair.x);
-        totals[first + i] += sums[first + i] * scale;
-      }
+    for (int i = 0; i < kHalfSums; ++i) {
+      const float2& pair = of_columns[i / 4];
+      const float scaled = kScales == kNone ? sums[i] : sums[i] * of_rows[i / 2 % 2];
+      totals[i] += kScales == kOfColumns ? scaled * (i % 2 ? pair.y : pair.x) : scaled;
     }
   }
 
   __device__ static void store(const Product& p, Shared& s, int warp, Position job,
                                float (&totals)[2 * kHalfSums]) {
-    const int top = job.down * kJobRows, row = top + warp * kMmaRows + lane() / 4;
-    const int left = job.across * kJobColumns;
+    const int side = warp / kWarpgroupWarps;
+    const int top = job.down * kJobRows, left = job.across * kJobColumns + side * kBlock;
     const bool by_column = kScales == kNone && p.b.scaling == PK_BY_ROW;
-    float factors[2] = {1, 1};
+    float factors[4] = {1, 1, 1, 1};
 #pragma unroll
-    for (int lower = 0; kScales == kNone && lower < 2; ++lower) {
-      factors[lower] = inverse_scale(p.a, lesser(row + 8 * lower, p.rows - 1), 0) *
-                       (by_column ? 1 : inverse_scale(p.b, 0, 0));
+    for (int i = 0; kScales == kNone && i < 4; ++i) {
+      factors[i] = inverse_scale(p.a, lesser(top + own_row(warp, i / 2, i % 2), p.rows - 1), 0) *
+                   (by_column ? 1 : inverse_scale(p.b, 0, 0));
     }
     if (by_column || p.bias.data) {
       finish_columns(p, left, by_column, factors, totals);
     } else if (kScales == kNone) {
 #pragma unroll
-      for (int i = 0; i < 2 * kHalfSums; ++i) totals[i] *= factors[i / 2 % 2];
+      for (int i = 0; i < 2 * kHalfSums; ++i) totals[i] *= factors[i / kHalfSums * 2 + i / 2 % 2];
     }
-    if (!p.stores_panels) return store_pairs(p, row, left + lane() % 4 * 2, totals);
+    if (!p.stores_panels)
+      return store_pairs(p, top + own_row(warp, 0, 0), left + lane() % 4 * 2, totals);
 #pragma unroll
-    for (int i = 0; i < kRightPanels; ++i) {
+    for (int i = 0; i < 4; ++i) {
       const auto store_as = [&](auto type) {
-        s.buffers.template store<decltype(type)>(totals + i * kPanelSums, warp, i, p.y_map, {}, top,
-                                                 left + i * kPanel);
+        s.buffers.template store<decltype(type)>(totals + i * kPanelSums, warp, i, p.y_map, {},
+                                                 top + (i / 2 - side) * kPanel,
+                                                 left + i % 2 * kPanel);
       };
       p.y.dtype == PK_FLOAT16 ? store_as(Half()) : store_as(BFloat16());
     }
@@ -170,22 +173,22 @@ struct Work {
   // Each lane reads every 32nd column's scale and bias, for the whole warp.
   __device__ static void finish_columns(const Product& p, int left, bool by_column,
                                         const float* factors, float* totals) {
-    float scales[kJobColumns / kWarp], biases[kJobColumns / kWarp];
+    float scales[kBlock / kWarp], biases[kBlock / kWarp];
 #pragma unroll
-    for (int i = 0; i < kJobColumns / kWarp; ++i) {
+    for (int i = 0; i < kBlock / kWarp; ++i) {
       const int column = lesser(left + i * kWarp + lane(), p.columns - 1);
       scales[i] = by_column ? *address<float>(p.b.inverse_scales, column) : 1;
       biases[i] = read_or_zero(p.bias, column);
     }
 #pragma unroll
-    for (int i = 0; i < kHalfSums; ++i) {
+    for (int i = 0; i < kPanelSums; ++i) {
       const int owner = i / 2 % 4 * 8 + lane() % 4 * 2 + i % 2;
       const float scale = __shfl_sync(kAllLanes, scales[i / 8], owner);
       const float bias = __shfl_sync(kAllLanes, biases[i / 8], owner);
 #pragma unroll
-      for (int lower = 0; lower < 2; ++lower) {
-        float& total = totals[i / 2 * 4 + 2 * lower + i % 2];
-        total = total * (factors[lower] * scale) + bias;
+      for (int row = 0; row < 4; ++row) {
+        float& total = totals[row / 2 * kHalfSums + i / 2 * 4 + row % 2 * 2 + i % 2];
+        total = total * (factors[row] * scale) + bias;
       }
     }
   }
@@ -196,10 +199,11 @@ struct Work {
         p.y.dtype == PK_FLOAT32 && p.y.stride[1] == 1 &&
         (p.y.stride[0] | p.columns | reinterpret_cast<uintptr_t>(p.y.data) / 4) % 2 == 0;
 #pragma unroll 1
-    for (int panel = 0; panel < kRightPanels; ++panel, column += kPanel) {
+    for (int panel = 0; panel < 4; ++panel) {
 #pragma unroll
       for (int i = 0; i < kPanelSums; i += 2) {
-        const int own_row = row + i / 2 % 2 * 8, own = column + i / 4 * 8;
+        const int own_row = row + panel / 2 * kPanel + i / 2 % 2 * 8;
+        const int own = column + panel % 2 * kPanel + i / 4 * 8;
         if (own_row >= p.rows || own >= p.columns) continue;
         if (are_whole) {
           *reinterpret_cast<float2*>(address<float>(p.y, own_row) + own) = {totals[i],

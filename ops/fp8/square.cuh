@@ -1,32 +1,9 @@
 // A thread's 8 x 8 elements of a cast (cast_sm89.cu), in registers.
 #pragma once
 
-#include "common/cuda/pack.cuh"
-#include "common/cuda/warp.cuh"
-#include "common/functions.h"
-#include "ops/fp8/formats.h"
+#include "ops/fp8/statistics.cuh"
 
 namespace pk::fp8 {
-
-using namespace pk::cuda;
-
-constexpr int kSide = 8, kThreads = kBlock / kSide * (kBlock / kSide);
-constexpr int kLanesAcross = 8;  // So a warp reads whole lines, and writes whole sectors both ways.
-
-enum Source { kPlain, kGated, kNormalized };
-
-struct Problem : pk_fp8_cast_params {
-  unsigned *of_tensor, *of_lines[2];  // Each amax that was measured: of the rows, and the columns.
-  float* partial_sums;                // (blocks down, columns)
-  unsigned across;
-  bool reads_packs, writes_packs[2];
-
-  PK_INLINE const pk_fp8_matrix& output(int axis) const { return axis ? transposed : cast; }
-  PK_INLINE int64_t size(int axis) const { return axis ? columns : rows; }
-  PK_INLINE bool uses(int axis, int scaling) const {
-    return output(axis).inverse_scales.data && output(axis).scaling == scaling && !scale.data;
-  }
-};
 
 // Four values as bytes.
 __device__ inline uint32_t encoded(bool is_e4m3, float a, float b, float c, float d) {
@@ -65,10 +42,8 @@ class Square {
   // Raises the amax of each of the block's rows, or columns.
   template <int kAxis>
   __device__ void measure_lines(unsigned* amaxes) const {
-    keep_packed();
     float most[kSide];
-#pragma unroll
-    for (int line = 0; line < kSide; ++line) most[line] = line_amax<kAxis>(line);
+    line_amaxes<kAxis>(most);
     // At each exchange a lane gives up half of its lines.
     constexpr int kNearest = kAxis ? kLanesAcross : 1,
                   kLanes = kAxis ? kWarp / kLanesAcross : kLanesAcross;
@@ -91,10 +66,10 @@ class Square {
   }
 
   __device__ void measure_all(unsigned* amax) const {
-    keep_packed();
-    float most = 0;
+    float of_columns[kSide], most = 0;
+    line_amaxes<1>(of_columns);
 #pragma unroll
-    for (int line = 0; line < kSide; ++line) most = greater(most, line_amax<0>(line));
+    for (float own : of_columns) most = greater(most, own);
     const unsigned of_warp = __reduce_max_sync(kAllLanes, bit_cast<unsigned>(most));
     if (lane() == 0) atomicMax(amax, of_warp);
   }
@@ -135,7 +110,9 @@ class Square {
                         encoded(kIsE4M3, scaled[4], scaled[5], scaled[6], scaled[7])};
       if (line >= lines) break;
       if (p.writes_packs[kAxis] && length >= kSide) {
-        *reinterpret_cast<uint2*>(to) = bytes;
+        // A norm's x must stay in L2 from its statistics to its square.
+        uint2* pack = reinterpret_cast<uint2*>(to);
+        kSource == kNormalized ? __stcs(pack, bytes) : void(*pack = bytes);
         continue;
       }
 #pragma unroll 1
@@ -149,10 +126,23 @@ class Square {
 
  private:
   using Row = Pack<T, kSide>;
+  using Word = typename Row::Word;
 
   // Of magnitudes. It keeps NaN, whose bits are above those of every number.
   __device__ static float greater(float a, float b) {
     asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+  }
+
+  // The same of a word's one or two elements, with any sign.
+  __device__ static Word greater_word(Word a, Word b) {
+    if constexpr (std::is_same_v<T, float>) {
+      asm("max.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    } else if constexpr (std::is_same_v<T, Half>) {
+      asm("max.NaN.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    } else {
+      asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    }
     return a;
   }
 
@@ -192,13 +182,18 @@ class Square {
   __device__ void normalize() {
     __shared__ float factors[2][kBlock], terms[2][kBlock];
     const int axis = threadIdx.x / kBlock, line = threadIdx.x % kBlock;
-    const int64_t index =
-        lesser(int64_t{axis ? block[1] : block[0]} * kBlock + line, p.size(axis) - 1);
-    factors[axis][line] =
-        axis ? read(p.norm_weight, index) + float(p.weight_offset) : read(p.invvar, index);
-    terms[axis][line] = read_or_zero(axis ? p.norm_bias : p.mean, index);
+    const int64_t index = int64_t{axis ? block[1] : block[0]} * kBlock + line;
+    float factor = 0, term = 0;
+    if (index < p.size(axis) && axis) {
+      factor = read(p.norm_weight, index) + float(p.weight_offset);
+      term = read_or_zero(p.norm_bias, index);
+    } else if (index < p.size(axis)) {
+      const auto own = RowStatistics::await(p.statistics + index);
+      factor = own.invvar, term = own.mean;
+    }
+    factors[axis][line] = factor, terms[axis][line] = term;
     __syncthreads();
-    const int rows = left(0), columns = left(1);
+    const int rows = left(0);
 #pragma unroll
     for (int row = 0; row < kSide; ++row) {
       float made[kSide];
@@ -206,11 +201,9 @@ class Square {
       for (int i = 0; i < kSide; ++i) {
         const float normalized =
             (values[row][i] - terms[0][within[0] + row]) * factors[0][within[0] + row];
-        made[i] = row < rows && i < columns
-                      ? normalized * factors[1][within[1] + i] + terms[1][within[1] + i]
-                      : 0;
+        made[i] = normalized * factors[1][within[1] + i] + terms[1][within[1] + i];
       }
-      values[row] = Row::rounded(made);
+      values[row] = row < rows ? Row::rounded(made) : Row{};
     }
   }
 
@@ -220,11 +213,22 @@ class Square {
   }
 
   template <int kAxis>
-  __device__ float line_amax(int line) const {
-    float most = 0;
+  __device__ void line_amaxes(float (&most)[kSide]) const {
+    constexpr int kWords = kSide / Row::kPerWord;
+    keep_packed();
+    Row of_columns = values[0];
 #pragma unroll
-    for (int i = 0; i < kSide; ++i) most = greater(most, fabsf(at<kAxis>(line, i)));
-    return most;
+    for (int row = kAxis; row < kSide; ++row) {
+      Pack<T, Row::kPerWord> of_row{{values[row].words[0]}};
+#pragma unroll
+      for (int i = !kAxis; i < kWords; ++i) {
+        Word& own = kAxis ? of_columns.words[i] : of_row.words[0];
+        own = greater_word(own, values[row].words[i]);
+      }
+      most[row] = greater(fabsf(of_row[0]), fabsf(of_row[Row::kPerWord - 1]));
+    }
+#pragma unroll
+    for (int i = 0; kAxis && i < kSide; ++i) most[i] = fabsf(of_columns[i]);
   }
 
   // Or the compiler would hold all the values as floats from one step to the next.
