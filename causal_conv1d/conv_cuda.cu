@@ -28,7 +28,9 @@ int sum_parameter_gradients(const pk_conv_params& p, const float* partials, int6
 PK_EXPORT int pk_conv_forward_cuda(const pk_conv_params* params, pk_launch* launch) {
   if (!has_valid_dtypes(*params)) return PK_UNSUPPORTED_DTYPE;
   const pk_conv_params p = *params;
-  PK_RETURN_IF_FAILED(dispatch_layout(p, [&](auto layout) { return layout.forward(p, launch); }));
+  const auto forward = [&](auto layout) { return layout.forward(p, launch); };
+  const std::optional<int> plain = forward_plain(p, launch);
+  PK_RETURN_IF_FAILED(plain ? *plain : dispatch_layout(p, forward));
   if (!p.final_states.data) return PK_OK;
   return for_each(p.batch * p.channels, launch,
                   [=] __device__(int64_t row) { conv::write_final_states(p, row); });

@@ -2,6 +2,8 @@
 // taps count at a step.
 #pragma once
 
+#include <optional>
+
 #include "causal_conv1d/conv_states.h"
 #include "common/cuda/pack.cuh"
 #include "common/cuda/reduce.cuh"
@@ -117,6 +119,9 @@ int with_partials(const pk_conv_params& p, int64_t rows, pk_launch* context,
   PK_RETURN_IF_FAILED(backward(partials));
   return sum_parameter_gradients(p, partials, rows, context);
 }
+
+// Nothing unless conv_plain.cu serves the call.
+std::optional<int> forward_plain(const pk_conv_params& p, const pk_launch* context);
 
 // Each layout's kernels.
 struct ChannelFirstConv {

@@ -147,7 +147,7 @@ std::optional<int> forward(const Problem& p, Layout layout, const pk_launch* con
 PK_EXPORT int pk_norm_forward_cuda(const pk_norm_params* params, pk_launch* launch) {
   if (!has_valid_dtypes(*params)) return PK_UNSUPPORTED_DTYPE;
   const Problem p(*params, kForward);
-  if (const auto status = forward_decoding(p, launch)) return *status;
+  if (const auto status = forward_plain(p, launch)) return *status;
   const auto status = with_resident_kind(
       p, [&](auto kind, Layout layout) { return forward<decltype(kind)>(p, layout, launch); });
   return status ? *status : forward_streaming(p, launch);

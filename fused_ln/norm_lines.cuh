@@ -167,8 +167,8 @@ inline int sum_weight_gradients(const Problem& p, const float* partials, int64_t
                      context, StoreWeightGradient(p));
 }
 
-// Nothing unless the rows are few and plain.
-std::optional<int> forward_decoding(const Problem& p, const pk_launch* context);
+// Nothing unless norm_plain.cu serves the call.
+std::optional<int> forward_plain(const Problem& p, const pk_launch* context);
 
 // For any width, strides and dtypes; they read their inputs more than once.
 int forward_streaming(const Problem& p, const pk_launch* context);

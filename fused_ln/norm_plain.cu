@@ -1,13 +1,11 @@
-// y = scale * round((x - mean) * invvar) + bias for a few plain rows, one to a block.
+// y = scale * round((x - mean) * invvar) + bias for plain rows, one to a block.
 //
-// The time is all latency, a tenth of which would go to reading the general kernel's parameters and
-// code. So this one has few of both, and loads the weights along with x.
+// For a few rows the time is all latency, a tenth of which would go to reading the general kernel's
+// parameters and code. So this one has few of both, and loads the weights along with x.
 #include "fused_ln/norm_lines.cuh"
 
 namespace pk::norm {
 namespace {
-
-constexpr int kThreads = 256, kWarps = kThreads / kWarp;
 
 template <typename T>
 struct Rows {
@@ -18,11 +16,9 @@ struct Rows {
   float *mean, *invvar;
 };
 
-using WarpSums = Pack<float, kWarps>;
-
 // Each call needs its own `warp_sums`.
-template <int kCount>
-__device__ void sum_block(float (&values)[kCount], WarpSums (&warp_sums)[kCount]) {
+template <int kWarps, int kCount>
+__device__ void sum_block(float (&values)[kCount], Pack<float, kWarps> (&warp_sums)[kCount]) {
   FOR_EACH(v, kCount) values[v] = sum_lanes(values[v]);
   if (threadIdx.x % kWarp == 0)
     FOR_EACH(v, kCount) warp_sums[v].words[threadIdx.x / kWarp] = values[v];
@@ -35,11 +31,11 @@ __device__ void sum_block(float (&values)[kCount], WarpSums (&warp_sums)[kCount]
   }
 }
 
-template <typename T, int kPacks, bool kCentered>
-__global__ __launch_bounds__(kThreads) void norm_forward_decoding(const Rows<T> p) {
+template <typename T, int kThreads, int kPacks, bool kCentered>
+__global__ __launch_bounds__(kThreads) void norm_forward_plain(const Rows<T> p) {
   constexpr int kCount = 16 / sizeof(T);
   using Values = Pack<T, kCount>;
-  __shared__ WarpSums warp_sums[2][1 + kCentered];
+  __shared__ Pack<float, kThreads / kWarp> warp_sums[2][1 + kCentered];
   const auto column = [](int pack) -> int { return (pack * kThreads + threadIdx.x) * kCount; };
   // Threads past the end load the last pack again: with no branch, x need not wait for the weights.
   const auto loaded = [&](int pack) { return min(column(pack), p.width - kCount); };
@@ -81,16 +77,17 @@ __global__ __launch_bounds__(kThreads) void norm_forward_decoding(const Rows<T> 
   if (threadIdx.x == 0 && p.invvar) p.invvar[blockIdx.x] = invvar;
 }
 
-template <typename T, int kPacks>
+template <typename T, int kThreads, int kPacks = 1>
 std::optional<int> run(const Problem& p, const pk_launch* context) {
+  // With more packs, LayerNorm's biases leave too few rows in flight.
+  if (kPacks > 5 && p.centered) return {};
   if (p.width > kPacks * kThreads * 16 / sizeof(T)) {
-    if constexpr (kPacks < 4) return run<T, 2 * kPacks>(p, context);
+    if constexpr (kPacks * kThreads < 1024) return run<T, kThreads, kPacks + 1>(p, context);
     return {};
   }
   const Rows<T> rows{address<T>(p.x, 0),
                      address<T>(p.scale, 0),
                      address<T>(p.bias, 0),
-
                      int(p.x.stride[0]),
                      int(p.y.stride[0]),
                      int(p.width),
@@ -99,27 +96,33 @@ std::optional<int> run(const Problem& p, const pk_launch* context) {
                      address<T>(p.y, 0),
                      address<float>(p.mean, 0),
                      address<float>(p.invvar, 0)};
-  return launch(
-      p.centered ? norm_forward_decoding<T, kPacks, true> : norm_forward_decoding<T, kPacks, false>,
-      {p.rows, kThreads}, context, rows);
+  const auto kernel = p.centered ? norm_forward_plain<T, kThreads, kPacks, kPacks <= 5>
+                                 : norm_forward_plain<T, kThreads, kPacks, false>;
+  return launch(kernel, {p.rows, kThreads}, context, rows);
 }
 
 }  // namespace
 
-std::optional<int> forward_decoding(const Problem& p, const pk_launch* context) {
+std::optional<int> forward_plain(const Problem& p, const pk_launch* context) {
   const auto is_near = [&](const pk_tensor& tensor) {
     return std::abs(tensor.stride[0]) * p.rows < INT_MAX / 2;
   };
   const auto is_dense = [&](const pk_tensor& tensor) {
     return !tensor.data || p.rows == 1 || tensor.stride[0] == 1;
   };
-  if (p.rows > multiprocessor_count() || !is_near(p.x) || !is_near(p.y) || !is_dense(p.mean) ||
-      !is_dense(p.invvar) || bool(p.bias.data) != bool(p.centered) || p.width == 0)
+  if (!is_near(p.x) || !is_near(p.y) || !is_dense(p.mean) || !is_dense(p.invvar) ||
+      bool(p.bias.data) != bool(p.centered) || p.width == 0)
     return {};
   std::optional<int> status;
   dispatch(p.x.dtype, [&](auto type) {
     using T = decltype(type);
-    if (layout_for<Kind<Form::kPlain, T>>(p)) status = run<T, 1>(p, context);
+    if (!layout_for<Kind<Form::kPlain, T>>(p)) return PK_OK;
+    if (p.rows <= multiprocessor_count()) {
+      status = run<T, 256>(p, context);
+    } else if (p.width * sizeof(T) >= 1536 &&
+               p.rows <= INT_MAX) {  // Or too many threads would idle.
+      status = run<T, 128>(p, context);
+    }
     return PK_OK;
   });
   return status;

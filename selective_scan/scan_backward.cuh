@@ -396,8 +396,6 @@ class Backward {
   Number dA_[kLaneStates] = {}, dB_[kLaneStates] = {}, dC_[kLaneStates] = {};
 };
 
-constexpr int kBackwardResident = 3;
-
 template <typename T, typename Number, Form kForm>
 __global__ __launch_bounds__(
     kThreads,

@@ -6,6 +6,7 @@ namespace pk::scan {
 
 PK_EXPORT int pk_scan_forward_cuda(const pk_scan_params* params, pk_launch* launch) {
   if (!has_valid_dtypes(*params)) return PK_UNSUPPORTED_DTYPE;
+  if (const auto status = forward_prompt(*params, launch)) return *status;
   return cuda::dispatch(params->u.dtype, [&](auto type) {
     return ScanFor<decltype(type)>::forward(*params, launch);
   });

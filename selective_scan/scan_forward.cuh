@@ -8,6 +8,7 @@
 // and summarises the middle ones; the second scans all but segment 0.
 #pragma once
 
+#include "selective_scan/scan_segments.cuh"
 #include "selective_scan/scan_states.cuh"
 
 namespace pk::scan {
@@ -133,8 +134,6 @@ __device__ void scan_segment(const Pass<Number>& pass, bool summarizing) {
     if (kOutputs && block.segment == pass.segments - 1) states.write(h[i], p.last_state, i);
   }
 }
-
-constexpr int kForwardResident = 4;
 
 template <typename T, typename Number, Form kForm>
 __global__ __launch_bounds__(

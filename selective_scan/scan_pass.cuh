@@ -9,6 +9,8 @@
 //            summarises each segment, and then all segments run side by side.
 #pragma once
 
+#include <optional>
+
 #include "common/cuda/pack.cuh"
 #include "common/cuda/reduce.cuh"
 #include "selective_scan/scan_numbers.h"
@@ -105,6 +107,9 @@ struct ParameterSlots {
   static constexpr int kD = 0, kBias = 1, kA = 2, kB = kA + kPerTensor, kC = kB + kPerTensor;
   static constexpr int kCount = kForm == Form::kConstant ? kC + kPerTensor : kB;
 };
+
+// Nothing unless scan_prompt.cu serves the call, and should be the faster.
+std::optional<int> forward_prompt(const pk_scan_params& p, const pk_launch* context);
 
 // Each dtype's instance is compiled in a file of its own.
 template <typename T>

@@ -47,6 +47,14 @@ def test_any_shape(device, rng, layout, dtype, shape):
         assert out.strides[1 if layout == "last" else 2] == 1
 
 
+@EACH_LAYOUT
+@pytest.mark.parametrize("weight_dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("shape", [(3, 36, 24), (3, 1540, 251), (2, 1540, 392)], ids=str)
+def test_prompts(gpu, rng, layout, weight_dtype, shape):
+    inputs = cases.conv(rng, shape, "bfloat16", layout, weight_dtype=weight_dtype)
+    check_conv(inputs, rng), check_conv(inputs | {"bias": None}, rng)
+
+
 @pytest.mark.parametrize("batch", [2, 9])
 def test_nan_stays_in_its_row(device, rng, batch):
     inputs = cases.conv(rng, (batch, 8, 21), "bfloat16")

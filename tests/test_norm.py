@@ -48,6 +48,13 @@ def test_any_width(device, rng, centered, dtype, shape):
 
 
 @NORMS
+@pytest.mark.parametrize("rows", [3, 150])
+@pytest.mark.parametrize("width", range(776, 9000, 1024))
+def test_each_number_of_packs(gpu, rng, centered, rows, width):
+    check(*functions(centered), cases.norm(rng, (rows, width), "bfloat16", centered=centered), rng)
+
+
+@NORMS
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("weight_dtype", DTYPES)
 @pytest.mark.parametrize("width", [264, 77])

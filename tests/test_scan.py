@@ -75,6 +75,17 @@ def test_constant_B_and_C(device, rng, is_complex, constants, dtype):
     check_scan(inputs | {name: cases.numbers(rng, (36, 20), is_complex) for name in constants}, rng)
 
 
+@pytest.mark.parametrize("layout", ["first", "last", "first+offset", "last+gaps"])
+@pytest.mark.parametrize("states, groups", [(16, 1), (5, 2)])
+@pytest.mark.parametrize(
+    "shape", [(2, 128, 27), (1, 64, 64), (1, 32, 100), (2, 16, 600), (1, 8192, 100)], ids=str
+)
+def test_prompts(gpu, rng, layout, states, groups, shape):
+    """Each number of lanes for a channel, with one window and with several."""
+    inputs = cases.scan(rng, shape, "float16", layout, states=states, groups=groups)
+    check_scan(with_states(inputs, rng), rng)
+
+
 def test_without_softplus(device, rng):
     inputs = cases.scan(rng, (2, 8, 50)) | {"delta_softplus": False}
     inputs["delta"] = Input(rng.uniform(0, 0.5, (2, 8, 50)))
