@@ -135,6 +135,7 @@ def _decoding_rows(layer: _Layer, with_peers: bool) -> Iterator[Row]:
 
 
 def rows(kernels: Kernels, with_peers: bool) -> Iterator[Row]:
+    torch.manual_seed(0)
     few, many = shapes.MOE_TOKENS
     for shape in shapes.MOE:
         yield from _training_rows(_Layer(kernels, (many, *shape)), with_peers, "balanced")

@@ -1,13 +1,13 @@
 """Mamba-2's scan with D, a bias and softplus, beside mamba-ssm's."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from . import shapes
-from .checks import check, in_float64, normal, poisoned_like
+from .checks import check, in_float64, normal, poisoned_like, relative_error
 from .entry_points import Kernels
 from .report import Row
 from .timing import floors, measure, with_backward
@@ -58,12 +58,20 @@ def _rows(kernels: Kernels, shape: Sequence[int], with_peers: bool) -> Iterator[
     exact = _reference(*leaves)
     # The fp32 gradients are sums of products of bf16, and are held to its bound.
     results = {name: result.to(x.dtype) for name, result in {"y": y, **gradients}.items()}
-    check("ssd", results, [exact, *torch.autograd.grad(exact, leaves, dy.double())])
+    expected = [exact, *torch.autograd.grad(exact, leaves, dy.double())]
+    check("ssd", results, expected)
 
     peers = {"mamba-ssm": with_backward(_mamba_ssm, [*inputs.values()], dy)} if with_peers else {}
+    for their_forward, their_backward in peers.values():
+        theirs: Any = [their_forward(), *cast(Sequence[Tensor], their_backward())]
+        compared = zip(results, [y, *gradients.values()], theirs, expected, strict=True)
+        ratios = (
+            f"{n} {relative_error(a, e) / relative_error(b, e):.2f}" for n, a, b, e in compared
+        )
+        print("  error against float64 over mamba-ssm's:", ", ".join(ratios))
     for index, (direction, ours) in enumerate({"fwd": forward, "bwd": backward}.items()):
-        theirs = {name: calls[index] for name, calls in peers.items()}
-        yield measure(("ssd", direction, shape, ""), ours, floors(x, dy)[index], theirs)
+        others = {name: calls[index] for name, calls in peers.items()}
+        yield measure(("ssd", direction, shape, ""), ours, floors(x, dy)[index], others)
 
 
 def rows(kernels: Kernels, with_peers: bool) -> Iterator[Row]:

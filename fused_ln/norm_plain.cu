@@ -1,4 +1,4 @@
-// y = scale * round((x - mean) * invvar) + bias for plain rows, one to a block.
+// y = scale * round((x - mean) * invvar) + bias for plain rows: one to a block, or to a warp.
 //
 // For a few rows the time is all latency, a tenth of which would go to reading the general kernel's
 // parameters and code. So this one has few of both, and loads the weights along with x.
@@ -10,7 +10,7 @@ namespace {
 template <typename T>
 struct Rows {
   const T *x, *scale, *bias;
-  int x_stride, y_stride, width;
+  int x_stride, y_stride, width, count;
   float per_width, epsilon;
   T* y;
   float *mean, *invvar;
@@ -20,6 +20,7 @@ struct Rows {
 template <int kWarps, int kCount>
 __device__ void sum_block(float (&values)[kCount], Pack<float, kWarps> (&warp_sums)[kCount]) {
   FOR_EACH(v, kCount) values[v] = sum_lanes(values[v]);
+  if (kWarps == 1) return;
   if (threadIdx.x % kWarp == 0)
     FOR_EACH(v, kCount) warp_sums[v].words[threadIdx.x / kWarp] = values[v];
   __syncthreads();
@@ -31,16 +32,21 @@ __device__ void sum_block(float (&values)[kCount], Pack<float, kWarps> (&warp_su
   }
 }
 
+constexpr int rows_in_block(int row_threads) { return row_threads == kWarp ? 4 : 1; }
+
 template <typename T, int kThreads, int kPacks, bool kCentered>
-__global__ __launch_bounds__(kThreads) void norm_forward_plain(const Rows<T> p) {
+__global__ __launch_bounds__(kThreads* rows_in_block(kThreads)) void norm_forward_plain(
+    const Rows<T> p) {
   constexpr int kCount = 16 / sizeof(T);
   using Values = Pack<T, kCount>;
   __shared__ Pack<float, kThreads / kWarp> warp_sums[2][1 + kCentered];
+  const int row = kThreads == kWarp ? blockIdx.x * blockDim.y + threadIdx.y : blockIdx.x;
+  if (kThreads == kWarp && row >= p.count) return;
   const auto column = [](int pack) -> int { return (pack * kThreads + threadIdx.x) * kCount; };
   // Threads past the end load the last pack again: with no branch, x need not wait for the weights.
   const auto loaded = [&](int pack) { return min(column(pack), p.width - kCount); };
   Values x[kPacks], scale[kPacks], bias[kPacks] = {};
-  FOR_EACH(k, kPacks) x[k] = Values::load(p.x + (int(blockIdx.x) * p.x_stride + loaded(k)));
+  FOR_EACH(k, kPacks) x[k] = Values::load(p.x + (row * p.x_stride + loaded(k)));
   FOR_EACH(k, kPacks) {
     scale[k] = Values::load(p.scale + loaded(k));
     if (kCentered) bias[k] = Values::load(p.bias + loaded(k));
@@ -71,10 +77,10 @@ __global__ __launch_bounds__(kThreads) void norm_forward_plain(const Rows<T> p) 
     float normalized[kCount];
     FOR_EACH(i, kCount) normalized[i] = (x[k][i] - mean) * invvar;
     const Values y = Values::rounded(normalized).multiply_add(scale[k], bias[k]);
-    if (column(k) < p.width) y.store(p.y + (int(blockIdx.x) * p.y_stride + column(k)));
+    if (column(k) < p.width) y.store(p.y + (row * p.y_stride + column(k)));
   }
-  if (threadIdx.x == 0 && kCentered && p.mean) p.mean[blockIdx.x] = mean;
-  if (threadIdx.x == 0 && p.invvar) p.invvar[blockIdx.x] = invvar;
+  if (threadIdx.x == 0 && kCentered && p.mean) p.mean[row] = mean;
+  if (threadIdx.x == 0 && p.invvar) p.invvar[row] = invvar;
 }
 
 template <typename T, int kThreads, int kPacks = 1>
@@ -82,7 +88,8 @@ std::optional<int> run(const Problem& p, const pk_launch* context) {
   // With more packs, LayerNorm's biases leave too few rows in flight.
   if (kPacks > 5 && p.centered) return {};
   if (p.width > kPacks * kThreads * 16 / sizeof(T)) {
-    if constexpr (kPacks * kThreads < 1024) return run<T, kThreads, kPacks + 1>(p, context);
+    if constexpr (kPacks < (kThreads == 128 ? 8 : 4))
+      return run<T, kThreads, kPacks + 1>(p, context);
     return {};
   }
   const Rows<T> rows{address<T>(p.x, 0),
@@ -91,6 +98,7 @@ std::optional<int> run(const Problem& p, const pk_launch* context) {
                      int(p.x.stride[0]),
                      int(p.y.stride[0]),
                      int(p.width),
+                     int(p.rows),
                      p.per_width,
                      p.added_to_variance,
                      address<T>(p.y, 0),
@@ -98,7 +106,8 @@ std::optional<int> run(const Problem& p, const pk_launch* context) {
                      address<float>(p.invvar, 0)};
   const auto kernel = p.centered ? norm_forward_plain<T, kThreads, kPacks, kPacks <= 5>
                                  : norm_forward_plain<T, kThreads, kPacks, false>;
-  return launch(kernel, {p.rows, kThreads}, context, rows);
+  const dim3 block(kThreads, rows_in_block(kThreads));
+  return launch(kernel, {ceil_div(p.rows, block.y), block}, context, rows);
 }
 
 }  // namespace
@@ -117,12 +126,14 @@ std::optional<int> forward_plain(const Problem& p, const pk_launch* context) {
   dispatch(p.x.dtype, [&](auto type) {
     using T = decltype(type);
     if (!layout_for<Kind<Form::kPlain, T>>(p)) return PK_OK;
-    if (p.rows <= multiprocessor_count()) {
-      status = run<T, 256>(p, context);
-    } else if (p.width * sizeof(T) >= 1536 &&
-               p.rows <= INT_MAX) {  // Or too many threads would idle.
-      status = run<T, 128>(p, context);
-    }
+    const int64_t packs = p.width * sizeof(T) / 16, multiprocessors = multiprocessor_count();
+    const bool are_few = p.rows <= multiprocessors, are_many = p.rows > 8 * multiprocessors;
+    if (!are_few && (packs <= 64 || p.rows > INT_MAX / 2)) return PK_OK;
+    // Few rows want short chains of instructions, and many want few thread blocks.
+    status = are_few && packs > 128     ? run<T, 256>(p, context)
+             : are_many && packs <= 128 ? run<T, kWarp>(p, context)
+             : are_many && packs <= 192 ? run<T, 64>(p, context)
+                                        : run<T, 128>(p, context);
     return PK_OK;
   });
   return status;

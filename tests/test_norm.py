@@ -48,8 +48,8 @@ def test_any_width(device, rng, centered, dtype, shape):
 
 
 @NORMS
-@pytest.mark.parametrize("rows", [3, 150])
-@pytest.mark.parametrize("width", range(776, 9000, 1024))
+@pytest.mark.parametrize("rows", [3, 151, 1101])
+@pytest.mark.parametrize("width", [520, 1016, 1528, *range(776, 9000, 1024)])
 def test_each_number_of_packs(gpu, rng, centered, rows, width):
     check(*functions(centered), cases.norm(rng, (rows, width), "bfloat16", centered=centered), rng)
 

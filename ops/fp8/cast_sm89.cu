@@ -24,12 +24,16 @@ struct Amaxes {
   }
 };
 
+// Blocks on a multiprocessor. With more, they would spill registers.
 template <typename T, Source kSource>
-__global__ __launch_bounds__(kThreads,
-                             sizeof(T) > 2 ? 1
-                             : kSource == kPlain
-                                 ? 4
-                                 : 3) void measure_kernel(const __grid_constant__ Problem p) {
+constexpr int kResident = sizeof(T) > 2       ? 1
+                          : kSource == kPlain ? 4
+                          : kSource == kGated ? 2
+                                              : 3;
+
+template <typename T, Source kSource>
+__global__ __launch_bounds__(kThreads, (kResident<T, kSource>)) void measure_kernel(
+    const __grid_constant__ Problem p) {
   __shared__ Amaxes amaxes;
   const int own = kSource == kNormalized ? square_or_statistics<T>(p) : blockIdx.x;
   if (own < 0) return;
@@ -69,11 +73,8 @@ __device__ float choose_scale(const Problem& p, int axis, int block, int strip, 
 }
 
 template <typename T, Source kSource>
-__global__ __launch_bounds__(kThreads,
-                             sizeof(T) > 2 ? 1
-                             : kSource == kPlain
-                                 ? 4
-                                 : 3) void cast_kernel(const __grid_constant__ Problem p) {
+__global__ __launch_bounds__(kThreads, (kResident<T, kSource>)) void cast_kernel(
+    const __grid_constant__ Problem p) {
   __shared__ Amaxes amaxes;
   __shared__ float scales[2][kBlock], sums[kThreads / kWarp / 2][kBlock];
   // The blocks that were measured last may still be in L2.
@@ -113,7 +114,7 @@ int run_passes(Problem p, int64_t down, bool measures, pk_launch* context) {
   Grid first = squares;
   if (kSource == kNormalized) {
     const int64_t in_band = kBlocksOfStatistics + p.across;
-    p.lead = lesser(down, ceil_div(3 * multiprocessor_count(), in_band));
+    p.lead = lesser(down, ceil_div(kResident<T, kSource> * multiprocessor_count(), in_band));
     first.blocks = (p.lead + down) * in_band;
   }
   if (!measures) return launch(cast_kernel<T, kSource>, first, context, p);

@@ -123,8 +123,9 @@ int multiply(const OneWeight& p, const pk_tensor& x, const pk_launch* context) {
     choice.template consider<Shape<kBits, 96, 3, 1, 128>>(152);
     choice.template consider<Shape<kBits, 128, 2, 1, 128>>(180);
     choice.template consider<Shape<kBits, 128, 3, 1, 64>>(185);
-    choice.template consider<Shape<kBits, 144, 2, 1, 128>>(193);
-    choice.template consider<Shape<kBits, 160, 2, 1, 128>>(209);
+    // With int8, these two have room for only three stages.
+    choice.template consider<Shape<kBits, 144, 2, 1, 128>>(kBits == 4 ? 193 : 218);
+    choice.template consider<Shape<kBits, 160, 2, 1, 128>>(kBits == 4 ? 209 : 245);
     choice.template consider<Shape<kBits, 160, 3, 1, 64>>(225);
     choice.template consider<Shape<kBits, 192, 2, 1, 64>>(250);
     choice.template consider<Shape<kBits, 192, 3, 1, 64>>(265);

@@ -106,13 +106,6 @@ struct Strip {
     copy_tile<kThreads>(tile, [&](int step) { return at(chunk, step); }, stride, steps, columns);
   }
 
-  template <int kColumns>
-  __device__ void prefetch(int64_t chunk, int steps) const {
-    const int step = threadIdx.x % kSteps, column = threadIdx.x / kSteps * 64;
-    if (step < steps && column < lesser(columns, kColumns))
-      prefetch_to_l2(at(chunk, step) + column);
-  }
-
   // `sums` are a product's.
   template <int kCount>
   __device__ void store(const float (&sums)[kCount], int64_t chunk, int steps) const {

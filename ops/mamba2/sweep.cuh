@@ -99,12 +99,6 @@ class Sweeper {
     commit_copies();
   }
 
-  __device__ void prefetch(int turn) const {
-    const int chunk = chunk_of(turn), steps = c.steps_in(chunk);
-    in.template prefetch<kSlab>(chunk, steps), keys.template prefetch<kStates>(chunk, steps);
-    if (kHasOutput) queries.template prefetch<kStates>(chunk, steps);
-  }
-
   __device__ void carry_state() {
     Sums<kStates> state;
     if (c.count) fetch(0);
@@ -121,7 +115,6 @@ class Sweeper {
       for (float& value : state.sums[0]) value *= decays.of_chunk();
       Products::start_adding(state, entering, s.keys[turn % 2]);
       if (kHasOutput && p.checkpoints) save_state(chunk_of(turn));
-      if (turn + 2 < c.count) prefetch(turn + 2);
       Products::wait(state);
       sync(kStateIsRead);
     }
