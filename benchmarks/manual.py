@@ -15,6 +15,8 @@ def _table(family: str) -> str:
         return publish_sweep.table(rows)
     if family == "weight-only-sweep":
         return publish_sweep.table_by_tokens(rows)
+    if family == "small":
+        return publish_sweep.table_of_gains(rows)
     # Decoding's host times are of other calls, and have a table of their own.
     if family != "decode" and (path := _RESULTS / f"{family}-through-paddle.json").exists():
         through_paddle = publish.read(path)[1]

@@ -4,6 +4,7 @@ import argparse
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from statistics import geometric_mean
 
 from .publish import markdown, read
 from .report import Row
@@ -48,6 +49,24 @@ def table(rows: Sequence[Row]) -> str:
             _worst(c, lambda r: r.ours_us / min(r.peers.values())) for c in curves.values()
         ]
     return markdown(columns)
+
+
+def table_of_gains(rows: Sequence[Row]) -> str:
+    """How many times as fast as the best peer each operator is in each layout."""
+
+    def gain(row: Row) -> float:
+        return min(row.peers.values()) / row.ours_us
+
+    curves = _curves(rows, lambda row: (row.op, row.layout))
+    worst = [min(curve, key=gain) for curve in curves.values()]
+    return markdown(
+        {
+            "Operator": [op for op, _ in curves],
+            "Layout": [layout for _, layout in curves],
+            "Best peer / ours": [f"{geometric_mean(map(gain, c)):.2f}" for c in curves.values()],
+            "Worst": [f"{gain(row):.2f} ({row.shape_text})" for row in worst],
+        }
+    )
 
 
 def table_by_tokens(rows: Sequence[Row]) -> str:

@@ -64,6 +64,7 @@ def rows(with_peers: bool) -> Iterator[Row]:
     for recipe in _RECIPES:
         fp8.convert(model, recipe)
         converted = wall_times({"ours": ours}, paddle.device.synchronize)["ours"]
-        memory = {"ours": peak_megabytes(ours)}
+        # Each measurement stacks its peak on the last, so 80 GB have room for only one more.
+        memory = {"ours": peak_megabytes(ours)} if recipe == _RECIPES[0] else {}
         labels = "llama 3B", "bwd", ids.shape, f"FP8, {recipe}"
         yield Row(*labels, converted, None, {"bf16": time}, megabytes=memory)
