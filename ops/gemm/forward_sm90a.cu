@@ -1,4 +1,5 @@
 // Runs product_sm90.cuh for one weight: copies what TMA cannot read, and chooses a shape.
+#if PK_CLUSTERS
 #define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
 
 #include <array>
@@ -161,3 +162,4 @@ int forward_with_wgmma(const Problem& p, pk_launch* context) {
 }
 
 }  // namespace pk::gemm
+#endif

@@ -92,7 +92,7 @@ pk_tensor Gpu::aligned_example(const Matrices& m) const {
 
 void Gpu::run(const RowProduct& p) {
   if (status != PK_OK || p.schedule.rows * p.schedule.experts * p.columns == 0) return;
-#if PK_WGMMA
+#if PK_WGMMA && PK_CLUSTERS
   if (is_hopper_ && (p.right.bits ? run_quantized(p) : run_with_wgmma(p))) return;
 #endif
   p.epilogue == Epilogue::kWithUp ? run_in_two(*this, p) : run_with_mma(p);
@@ -100,7 +100,7 @@ void Gpu::run(const RowProduct& p) {
 
 void Gpu::run(const WeightGradient& p) {
   if (status != PK_OK || p.schedule.experts * p.inputs * p.outputs == 0) return;
-#if PK_WGMMA
+#if PK_WGMMA && PK_CLUSTERS
   if (is_hopper_ && run_with_wgmma(p)) return;
 #endif
   run_with_mma(p);

@@ -2,6 +2,7 @@
 //
 // TMA fetches every factor but rows that have yet to be gathered, which the producer warpgroup
 // copies itself. A gated product's four right panels are two of `gate` and the same two of `up`.
+#if PK_CLUSTERS
 #include "common/sm90/product.cuh"
 #include "ops/moe/device_cuda.cuh"
 
@@ -376,3 +377,4 @@ bool Gpu::run_with_wgmma(const WeightGradient& gradient) {
 }
 
 }  // namespace pk::moe
+#endif

@@ -1,6 +1,7 @@
 // The grouped product with quantised weights on Hopper, by ops/gemm/product_sm90.cuh. If experts
 // have few rows, and no order, that gathers them and applies a gate. Otherwise both are other
 // kernels.
+#if PK_CLUSTERS
 #include "common/cuda/staging.cuh"
 #include "ops/gemm/product_sm90.cuh"
 #include "ops/moe/device_cuda.cuh"
@@ -154,3 +155,4 @@ bool Gpu::run_quantized(const RowProduct& p) {
 }
 
 }  // namespace pk::moe
+#endif
