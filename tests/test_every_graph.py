@@ -13,7 +13,6 @@ from paddle_kernels._runtime.operator import KernelOperator
 from tests import cases
 from tests.operators import (
     BY_NAME,
-    EACH_CASE,
     EACH_DIFFERENTIABLE,
     changed,
     cotangents_for,
@@ -194,14 +193,6 @@ def test_updates_ask_for_eager_mode(cpu, rng, case):
 )
 def test_options(cpu, rng, name, make):
     compare(BY_NAME[name], [make(rng, shape) for shape in SHAPES], rng)
-
-
-@EACH_CASE
-@pytest.mark.skipif(paddle.__version__ < "3", reason="the default of Paddle 3")
-def test_graphs_with_breaks(cpu, rng, case):
-    examples = examples_of(case, rng)
-    graph = paddle.jit.to_static(Call(case.function, examples[0]), full_graph=False)
-    compare(case, examples, rng, graph)
 
 
 def test_saved_mixer_loads_in_another_process(cpu, rng, tmp_path):

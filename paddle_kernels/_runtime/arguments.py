@@ -1,15 +1,16 @@
 """Checks a public function's arguments against its annotations."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import wraps
 from numbers import Integral, Real
-from pathlib import Path
 from types import NoneType
-from typing import Any, TypeVar, cast, get_args, get_origin
+from typing import Any, cast, get_args, get_origin
 
 import paddle
 from paddle import Tensor, in_dynamic_mode
+
+from .translation import Function, set_translator
 
 TENSOR_TYPES = (Tensor, paddle.static.Variable, getattr(paddle.pir, "Value", ()))
 _KINDS: dict[type, tuple[Any, str]] = {
@@ -17,10 +18,6 @@ _KINDS: dict[type, tuple[Any, str]] = {
     float: (Real, "a number"),
     int: (Integral, "an integer"),
 }
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-# Graphs with breaks would go on to translate our own helpers, slowly and on Python 3.10 wrongly.
-paddle.framework.core.eval_frame_skip_file_prefix((f"{Path(__file__).parents[1]}/",))
 
 
 class MissingArgumentError(TypeError, ValueError):
@@ -49,7 +46,7 @@ def require_dense(op: str, arguments: dict[str, object]) -> None:
 
 
 def public(function: Function) -> Function:
-    """Marks an operator's function: graphs trace it as it is, and a wrong type is named.
+    """Marks an operator's function: it is `untranslated`, and a wrong type is named.
 
     In eager mode the types are checked only after a failure, so that a good call pays nothing.
     """
@@ -63,11 +60,15 @@ def public(function: Function) -> Function:
     def call(*arguments: object, **keywords: object) -> object:
         if not in_dynamic_mode():
             check(arguments, keywords)
+        translator = set_translator(None)  # A second wrapper would cost more host time.
         try:
             return function(*arguments, **keywords)
         except (TypeError, ValueError, AttributeError):
             check(arguments, keywords)
             raise
+        finally:
+            if translator is not None:
+                set_translator(translator)
 
     return cast(Function, paddle.jit.not_to_static(call))
 

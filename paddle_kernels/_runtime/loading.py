@@ -48,8 +48,10 @@ def require(name: str) -> ModuleType:
 def native(name: str) -> Any:
     """An installed extension's compiled part."""
     if name not in _opened:
-        require_installed(name)
-        load(name)
+        from .translation import untranslated
+
+        untranslated(require_installed)(name)
+        untranslated(load)(name)
     return _opened[name]
 
 

@@ -7,6 +7,7 @@ import paddle
 from paddle import Tensor
 
 from .._runtime.loading import native
+from .._runtime.translation import Opaque
 from .prologue import NO_PROLOGUE, Prologue
 
 # The first two as in ops/fp8/fp8.h, the last as in common/api.h.
@@ -29,7 +30,7 @@ def float_dtype(op: str, name: str, dtype: Any) -> paddle.dtype:
 
 
 @dataclass(frozen=True, eq=False)
-class Quantized:
+class Quantized(Opaque):
     """Each element is its byte's value times its block's inverse scale. Leading axes are rows."""
 
     data: Tensor  # uint8

@@ -8,6 +8,7 @@ from paddle import Tensor
 from paddle.nn import Layer, functional
 
 from .._runtime.loading import native
+from .._runtime.translation import untranslated
 from .mode import current_mode
 from .operator import Plan, planned_linear
 from .prologue import NO_PROLOGUE, Prologue
@@ -39,7 +40,7 @@ class Product(Layer):
             self.register_buffer("amax_history_v1", history._copy_to(place, True))
             self.register_buffer("scales_v1", scales._copy_to(place, True))
 
-    @paddle.jit.not_to_static
+    @untranslated
     def linear(
         self,
         x: Tensor,

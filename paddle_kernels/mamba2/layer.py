@@ -11,6 +11,7 @@ import paddle_kernels
 
 from .._runtime.amp import WithoutAmp, as_dtype
 from .._runtime.autograd import needs_gradient
+from .._runtime.translation import untranslated
 from .columns import Columns
 from .functions import mamba_chunk_scan_combined
 from .pieces import join
@@ -92,7 +93,7 @@ class Mamba2(nn.Layer):
             raise ValueError("Mamba2: seq_idx and states must not both be given")
         return self.out_proj(self._mixed(self.in_proj(u), seq_idx, states))
 
-    @paddle.jit.not_to_static
+    @untranslated
     def _mixed(self, zxbcdt: Tensor, seq_idx: Tensor | None, states: States | None) -> Tensor:
         with WithoutAmp():
             branch, z, xBC, dt = self.columns.split(zxbcdt)

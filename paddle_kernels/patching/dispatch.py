@@ -11,9 +11,9 @@ from types import MethodType
 from typing import Any
 
 from paddle import in_dynamic_mode
-from paddle.framework import core
 from paddle.nn import Layer
 
+from .._runtime.translation import set_translator
 from .call import Call
 from .rules import LIBRARY_RULES, Rule
 from .stock import STATE, kind_of_class
@@ -67,7 +67,7 @@ class _Forward:
             if state is None or owner.forward is not stock or not in_dynamic_mode():
                 return stock(layer, *arguments, **keywords)
             # `to_static` with graph breaks cannot follow a `View`, so it is paused.
-            translator = core.set_eval_frame(None)
+            translator = set_translator(None)
             try:
                 call = Call(layer, owner, *arguments, **keywords)
                 for step in state.steps:
@@ -75,7 +75,7 @@ class _Forward:
                         step.apply(call)
                 return call.run()
             finally:
-                core.set_eval_frame(translator)
+                set_translator(translator)
 
         # PaddleNLP drops the keywords that it does not find in a model's signature.
         vars(forward)["__signature__"] = inspect.signature(stock)

@@ -11,6 +11,7 @@ from paddle import Tensor
 
 from .._runtime import tiles
 from .._runtime.loading import native
+from .._runtime.translation import Opaque
 from . import checkpoints
 from .fields import FLOATS, check_format, checked
 
@@ -19,7 +20,7 @@ TENSORS = ("codes", "scales", "zeros", "order")
 
 
 @dataclass(frozen=True, eq=False)
-class QuantizedWeight:
+class QuantizedWeight(Opaque):
     """w[order[r], n] = (code[r, n] - zeros[g, n]) * scales[g, n], where g = r // group_size."""
 
     shape: tuple[int, int]  # (inputs, outputs)
