@@ -46,9 +46,15 @@ def fp8_product(x, weight):
     return x + fp8.matmul(rows, weight.T).reshape(x.shape) + rows.dequantize().sum()
 
 
+def norm_over_two_axes(x, norm):
+    squares = x.reshape([2, -1, 8, 8])
+    return norm(squares, residual=squares)[0].reshape(x.shape)
+
+
 LAYERS = {
     "RMSNorm": lambda: pk.RMSNorm(WIDTH),
     "LayerNorm": lambda: pk.LayerNorm(WIDTH),
+    "LayerNorm over two axes": lambda: Holder(pk.LayerNorm([8, 8]), norm_over_two_axes),
     "Mamba2": lambda: pk.Mamba2(WIDTH, 4, headdim=8),
     "QuantizedLinear": lambda: pk.QuantizedLinear(int4()),
     "weight_only_linear": lambda: Holder(int4(), lambda x, w: pk.weight_only_linear(x, w)),

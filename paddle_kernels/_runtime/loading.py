@@ -48,7 +48,7 @@ def require(name: str) -> ModuleType:
 def native(name: str) -> Any:
     """An installed extension's compiled part."""
     if name not in _opened:
-        from .translation import untranslated
+        from .translation import untranslated  # Late, since it imports Paddle.
 
         untranslated(require_installed)(name)
         untranslated(load)(name)
