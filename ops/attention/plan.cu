@@ -98,7 +98,7 @@ __device__ BlockPlan plan_from_ranges(const Tiling& p, const Ranges* hidden, int
 // Packed sequences apply their mask to every tile.
 PK_INLINE bool reads_mask(const Tiling& p) { return p.mask.data && !is_packed(p); }
 
-__global__ __launch_bounds__(kMostWarps* kWarp) void plan_kernel(const Tiling p) {
+__global__ __launch_bounds__(kMostWarps* kWarp, 1) void plan_kernel(const Tiling p) {
   __shared__ Ranges hidden[kMostKeys];
   const int index = blockIdx.x / p.blocks, block = blockIdx.x % p.blocks;
   const int per_batch = p.heads / p.plan_heads;
