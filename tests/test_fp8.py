@@ -8,6 +8,7 @@ import paddle
 import pytest
 
 from paddle_kernels import fp8
+from paddle_kernels.fp8.quantized import times_transposed
 from paddle_kernels.reference.fp8 import after_cast
 from tests.support import TOLERANCE, Input, assert_close, to_numpy
 
@@ -81,7 +82,9 @@ def test_every_byte_is_read_right(device, format):
 @EACH_SCALING
 @EACH_DTYPE
 @pytest.mark.parametrize(
-    "shape, layout", [((300, 257), "first"), ((128, 256), "last"), ((1, 5), "first+gaps")], ids=str
+    "shape, layout",
+    [((300, 257), "first"), ((136, 264), "first"), ((128, 256), "last"), ((1, 5), "first+gaps")],
+    ids=str,
 )
 def test_bytes_and_scales(device, rng, format, scaling, dtype, shape, layout):
     x = Input(varied(rng, shape), dtype, layout)
@@ -128,6 +131,20 @@ def test_products(product_kernel, rng, monkeypatch, formats, scalings):
     expected = exact_values(a) @ exact_values(b.T).T + bias.values
     for dtype in (None, "float16", paddle.bfloat16):
         assert_product(fp8.matmul(a, b, bias.tensor(), dtype), expected, product_kernel)
+
+
+@EACH_DTYPE
+@pytest.mark.parametrize("scaling", ["tensor", "block"])
+@pytest.mark.parametrize("sizes", [(130, 272, 264), (7, 200, 33), (2300, 16, 2100)], ids=str)
+def test_a_product_added_to_another(product_kernel, rng, dtype, scaling, sizes):
+    rows, inner, columns = sizes
+    a, b = (
+        fp8.quantize(Input(rng.standard_normal((size, inner))).tensor(), scaling=scaling)
+        for size in (rows, columns)
+    )
+    earlier = Input(10 * rng.standard_normal((rows, columns)), dtype, frozen=True)
+    sums = times_transposed(a, b, getattr(paddle, dtype), sums=earlier.tensor())
+    assert_product(sums, earlier.values + exact_values(a) @ exact_values(b).T, product_kernel)
 
 
 @pytest.mark.parametrize("scaling", ["tensor", "block2d"])

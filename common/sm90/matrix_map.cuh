@@ -57,6 +57,12 @@ class MatrixMap {
     tma_store(tile, map_, column, origin.row + row, origin.low, origin.high);
   }
 
+  // Adds one slab to the matrix, in the type with which that was described.
+  __device__ void add(const void* slab, Origin origin, int row, int column) const {
+    cute::SM90_TMA_REDUCE_ADD::copy(&map_, slab, column, origin.row + row, origin.low, origin.high);
+    cute::tma_store_arrive();
+  }
+
  private:
   static constexpr int64_t kChunkBytes = 16, kDigits = 1 << 30;  // 16 * 2^30 * 2^30 = 2^64
 

@@ -53,7 +53,7 @@ struct StoreBuffers {
   // `count` is the number of this warp's earlier stores, modulo 2.
   template <typename T>
   __device__ void store(const float* sums, int warp, int count, const MatrixMap& map, Origin origin,
-                        int row, int column) {
+                        int row, int column, bool adds = false) {
     using cuda::lane;
     auto& tile = tiles[warp][count % kBuffers];
     const unsigned own = tile.offset(lane() % 16, lane() / 16 * 8);
@@ -68,7 +68,9 @@ struct StoreBuffers {
     }
     cutlass::arch::fence_view_async_shared();
     __syncwarp();
-    if (lane() == 0) map.store(tile, origin, row + warp * cuda::kMmaRows, column);
+    row += warp * cuda::kMmaRows;
+    if (lane() == 0)
+      adds ? map.add(&tile, origin, row, column) : map.store(tile, origin, row, column);
   }
 };
 

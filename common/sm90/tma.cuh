@@ -36,9 +36,11 @@ template <typename T, int kRank>
 int make_tensor_map(CUtensorMap& map, T* data, const Axis (&axes)[kRank], int tile_rows,
                     bool fetches_pairs = false) {
   static_assert(kRank >= 2 && kRank <= 5 && (sizeof(T) == 1 || sizeof(T) == 2 || sizeof(T) == 4));
-  constexpr auto kType = sizeof(T) == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
-                         : sizeof(T) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
-                                          : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+  constexpr auto kType = std::is_same_v<T, Half>       ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16
+                         : std::is_same_v<T, BFloat16> ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16
+                         : sizeof(T) == 1              ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                         : sizeof(T) == 2              ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                                       : CU_TENSOR_MAP_DATA_TYPE_UINT32;
   static const auto encode = find_tensor_map_encoder();
   if (!encode) return cudaErrorSymbolNotFound;
   cuuint64_t sizes[kRank], strides[kRank];

@@ -30,8 +30,10 @@ struct Operand {
   __device__ Operand from(int step) const {
     constexpr bool kAlongRows = kMajor == gmma::Major::K;
     const uint32_t bytes = kAlongRows ? step / 4 * kSlabBytes + step % 4 * 32 : step * 16 * 128;
-    return {start + bytes / 16};
+    return moved(bytes / 16);
   }
+
+  __device__ Operand moved(uint32_t distance) const { return {start + distance}; }
 };
 
 template <typename T, int kRows, int kColumns>

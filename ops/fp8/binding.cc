@@ -117,20 +117,21 @@ Casts cast(const char* op, const char* name, In x, const CastOptions& o) {
   return result;
 }
 
-// a b^T + bias, with a's leading axes.
-Tensor multiply(const char* op, const Quantized& a, const Quantized& b, In bias, DataType dtype) {
+// a b^T + bias, with a's leading axes. It is added to `sums`, an earlier result, if there is one.
+Tensor multiply(const char* op, const Quantized& a, const Quantized& b, In bias, DataType dtype,
+                In sums = {}) {
   const Call call(op, "a", a.codes);
   const Operand left(call, "a", a), right(call, "b", b);
   call.require(left.columns == right.columns, "b must have ", left.columns, " rows, got ",
                right.columns);
   Shape shape = a.codes.shape();
   shape.back() = right.rows;
-  const Tensor y = call.empty(shape, dtype);
+  const Tensor y = sums.defined() ? sums : call.empty(shape, dtype);
   call.require_floats("the result", y, shape);
   call.run(PK_KERNEL(pk_fp8_matmul),
            pk_fp8_matmul_params{left.rows, left.columns, right.rows, left.matrix, right.matrix,
                                 call.floats("bias", bias, {right.rows}), as_matrix(y),
-                                imitated_gemm_sm(call)});
+                                imitated_gemm_sm(call), sums.defined()});
   return y;
 }
 
@@ -194,9 +195,9 @@ Tensors python_cast(In x, int format, int scaling, bool keeps_rows, bool transpo
 }
 
 Tensor python_matmul(In a, In a_scales, int a_format, int a_scaling, In b, In b_scales,
-                     int b_format, int b_scaling, int dtype, Optional bias) {
+                     int b_format, int b_scaling, int dtype, Optional bias, Optional sums) {
   return multiply("fp8.matmul", {a, a_scales, a_format, a_scaling},
-                  {b, b_scales, b_format, b_scaling}, bias, paddle_dtype(dtype));
+                  {b, b_scales, b_format, b_scaling}, bias, paddle_dtype(dtype), sums);
 }
 
 Tensor dequantize(In codes, In inverse_scales, int format, int scaling, int dtype) {
@@ -237,7 +238,7 @@ PK_EXTENSION(module) {
                 "amax", "bias", "ln_weight", "ln_bias", "epsilon", "weight_offset", "is_gated"});
   module.attr("matmul") = function("fp8.matmul", python_matmul,
                                    {"a", "a_scales", "a_format", "a_scaling", "b", "b_scales",
-                                    "b_format", "b_scaling", "dtype", "bias"});
+                                    "b_format", "b_scaling", "dtype", "bias", "sums"});
   define(module, "dequantize", dequantize,
          {"data", "inverse_scales", "format", "scaling", "dtype"});
   define(module, "advance", advance, {"amax_history", "scales"});

@@ -22,6 +22,7 @@ struct Problem : pk_fp8_cast_params {
   unsigned across;
   unsigned lead;  // The bands by which this pass makes those statistics ahead of their use, or 0.
   bool reads_packs, writes_packs[2];
+  bool shares_codes;  // Each element has the same code in both directions.
 
   PK_INLINE const pk_fp8_matrix& output(int axis) const { return axis ? transposed : cast; }
   PK_INLINE int64_t size(int axis) const { return axis ? columns : rows; }

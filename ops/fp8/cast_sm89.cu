@@ -25,19 +25,18 @@ struct Amaxes {
 };
 
 // Blocks on a multiprocessor. With more, they would spill registers.
-template <typename T, Source kSource>
-constexpr int kResident = sizeof(T) > 2       ? 1
-                          : kSource == kPlain ? 4
-                          : kSource == kGated ? 2
-                                              : 3;
+template <typename T, Source kSource, bool kIsWhole>
+constexpr int kResident = sizeof(T) > 2                                          ? 1
+                          : kSource == kPlain || (kSource == kGated && kIsWhole) ? 4
+                                                                                 : 3;
 
-template <typename T, Source kSource>
-__global__ __launch_bounds__(kThreads, (kResident<T, kSource>)) void measure_kernel(
+template <typename T, Source kSource, bool kIsWhole>
+__global__ __launch_bounds__(kThreads, (kResident<T, kSource, kIsWhole>)) void measure_kernel(
     const __grid_constant__ Problem p) {
   __shared__ Amaxes amaxes;
   const int own = kSource == kNormalized ? square_or_statistics<T>(p) : blockIdx.x;
   if (own < 0) return;
-  const Square<T, kSource> square(p, own);
+  const Square<T, kSource, kIsWhole> square(p, own);
   amaxes.measure(square, PK_BY_ROW, p.of_tensor);
   const int axis = threadIdx.x / kBlock, line = threadIdx.x % kBlock;
   const int64_t index = int64_t{axis ? square.block[1] : square.block[0]} * kBlock + line;
@@ -72,8 +71,8 @@ __device__ float choose_scale(const Problem& p, int axis, int block, int strip, 
   return scale;
 }
 
-template <typename T, Source kSource>
-__global__ __launch_bounds__(kThreads, (kResident<T, kSource>)) void cast_kernel(
+template <typename T, Source kSource, bool kIsWhole>
+__global__ __launch_bounds__(kThreads, (kResident<T, kSource, kIsWhole>)) void cast_kernel(
     const __grid_constant__ Problem p) {
   __shared__ Amaxes amaxes;
   __shared__ float scales[2][kBlock], sums[kThreads / kWarp / 2][kBlock];
@@ -81,7 +80,7 @@ __global__ __launch_bounds__(kThreads, (kResident<T, kSource>)) void cast_kernel
   const int own =
       kSource == kNormalized && p.lead ? square_or_statistics<T>(p) : gridDim.x - 1 - blockIdx.x;
   if (own < 0) return;
-  const Square<T, kSource> square(p, own);
+  Square<T, kSource, kIsWhole> square(p, own);
   const bool measures_block = p.amax.data || p.uses(0, PK_BY_BLOCK_2D) || p.uses(1, PK_BY_BLOCK_2D);
   if (measures_block || p.uses(0, PK_BY_BLOCK) || p.uses(1, PK_BY_BLOCK))
     amaxes.measure(square, PK_BY_BLOCK, measures_block);
@@ -92,13 +91,12 @@ __global__ __launch_bounds__(kThreads, (kResident<T, kSource>)) void cast_kernel
         choose_scale(p, axis, axis ? across : down, axis ? down : across, line, amaxes);
   if (p.sums.data) square.sum_columns(sums);
   __syncthreads();
-  if (p.cast.inverse_scales.data) {
-    p.cast.format == PK_E4M3 ? square.template encode<0, true>(scales[0])
-                             : square.template encode<0, false>(scales[0]);
-  }
-  if (p.transposed.inverse_scales.data) {
-    p.transposed.format == PK_E4M3 ? square.template encode<1, true>(scales[1])
-                                   : square.template encode<1, false>(scales[1]);
+  if (p.shows_infinities) square.show_infinities();
+  if (p.shares_codes) {
+    square.template encode<0, true>(scales[0]);
+  } else {
+    if (p.cast.inverse_scales.data) square.template encode<0>(scales[0]);
+    if (p.transposed.inverse_scales.data) square.template encode<1>(scales[1]);
   }
   if (const int64_t column = int64_t{across} * kBlock + line;
       p.sums.data && axis && column < p.columns)
@@ -108,19 +106,27 @@ __global__ __launch_bounds__(kThreads, (kResident<T, kSource>)) void cast_kernel
     atomicMax(static_cast<unsigned*>(p.amax.data), amaxes.of_block);
 }
 
-template <typename T, Source kSource>
+template <typename T, Source kSource, bool kIsWhole>
 int run_passes(Problem p, int64_t down, bool measures, pk_launch* context) {
   const Grid squares{down * p.across, kThreads};
   Grid first = squares;
   if (kSource == kNormalized) {
     const int64_t in_band = kBlocksOfStatistics + p.across;
-    p.lead = lesser(down, ceil_div(kResident<T, kSource> * multiprocessor_count(), in_band));
+    p.lead =
+        lesser(down, ceil_div(kResident<T, kSource, kIsWhole> * multiprocessor_count(), in_band));
     first.blocks = (p.lead + down) * in_band;
   }
-  if (!measures) return launch(cast_kernel<T, kSource>, first, context, p);
-  PK_RETURN_IF_FAILED(launch(measure_kernel<T, kSource>, first, context, p));
+  if (!measures) return launch(cast_kernel<T, kSource, kIsWhole>, first, context, p);
+  PK_RETURN_IF_FAILED(launch(measure_kernel<T, kSource, kIsWhole>, first, context, p));
   p.lead = 0;
-  return launch(cast_kernel<T, kSource>, squares, context, p);
+  return launch(cast_kernel<T, kSource, kIsWhole>, squares, context, p);
+}
+
+template <typename T, bool kIsWhole>
+auto passes_for(const Problem& p) {
+  return p.up.data                        ? run_passes<T, kGated, kIsWhole>
+         : p.norm_weight.data && p.x.data ? run_passes<T, kNormalized, kIsWhole>
+                                          : run_passes<T, kPlain, kIsWhole>;
 }
 
 void add_partial_sums(Loops& loops, const Problem& p, int64_t down) {
@@ -153,6 +159,11 @@ PK_EXPORT int pk_fp8_cast_cuda(const pk_fp8_cast_params* params, pk_launch* cont
   if (of_tensor) p.of_tensor = amaxes + of_rows + of_columns;
   p.reads_packs = can_pack(p.x, 1, kSide) && can_pack(p.up, 1, kSide);
   for (int axis : {0, 1}) p.writes_packs[axis] = can_pack(p.output(axis).codes, 1, kSide);
+  const bool is_whole = p.reads_packs && p.writes_packs[0] && p.writes_packs[1] &&
+                        p.rows % kSide == 0 && p.columns % kSide == 0;
+  const bool has_lines = p.uses(0, PK_BY_ROW) || p.uses(0, PK_BY_BLOCK);
+  p.shares_codes = p.cast.inverse_scales.data && p.transposed.inverse_scales.data && !has_lines &&
+                   p.cast.format == p.transposed.format && p.cast.scaling == p.transposed.scaling;
 
   if (zeroed) {
     PK_RETURN_IF_FAILED(cudaMemsetAsync(p.statistics, 0, zeroed * sizeof(uint64_t),
@@ -160,9 +171,7 @@ PK_EXPORT int pk_fp8_cast_cuda(const pk_fp8_cast_params* params, pk_launch* cont
   }
   loops.status = dispatch(p.x.data ? p.x.dtype : PK_FLOAT32, [&](auto type) {
     using T = decltype(type);
-    const auto run = p.up.data                        ? run_passes<T, kGated>
-                     : p.norm_weight.data && p.x.data ? run_passes<T, kNormalized>
-                                                      : run_passes<T, kPlain>;
+    const auto run = is_whole ? passes_for<T, sizeof(T) == 2>(p) : passes_for<T, false>(p);
     return run(p, down, measured, context);
   });
   if (p.sums.data) add_partial_sums(loops, p, down);

@@ -85,6 +85,10 @@ inline int status_of(const pk_fp8_cast_params& p) {
   return status_of(p.transposed);
 }
 
+inline int status_of(const pk_fp8_history_params& p) {
+  return are_of(PK_FLOAT32, p.history, p.scales) ? PK_OK : PK_UNSUPPORTED_DTYPE;
+}
+
 inline int status_of(const pk_fp8_matmul_params& p) {
   if (!are_floats(p.bias, p.y)) return PK_UNSUPPORTED_DTYPE;
   PK_RETURN_IF_FAILED(status_of(p.a));

@@ -46,6 +46,7 @@ typedef struct pk_fp8_matmul_params {
   pk_tensor bias;   // (columns), optional.
   pk_tensor y;      // (rows, columns)
   int64_t as_sm;    // If not 0, Hopper runs the kernel for sm_89, to test or time it.
+  int64_t adds;     // Adds the result to y. It may be rounded to y's dtype first.
 } pk_fp8_matmul_params;
 
 // Delayed scaling. Each column's scale becomes that of the greatest amax in its history, and stays

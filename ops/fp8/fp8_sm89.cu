@@ -16,6 +16,24 @@ void stage_codes(Loops& loops, pk_tensor from, pk_tensor to, int64_t rows, int64
   });
 }
 
+constexpr int kHistoryThreads = 1024;
+
+// A block for each column. It moves the rows down from the last, a row for each thread at a time.
+__global__ __launch_bounds__(kHistoryThreads) void advance_kernel(const pk_fp8_history_params p) {
+  __shared__ int most;  // Positive floats are in the order of their bits.
+  if (threadIdx.x == 0) most = 0;
+  for (int64_t end = p.length; end > 0; end -= kHistoryThreads) {
+    const int64_t row = end - 1 - threadIdx.x;
+    const float amax = row >= 0 ? recorded_amax(p, row, blockIdx.x) : 0;
+    __syncthreads();
+    if (row >= 0 && row + 1 < p.length) write(amax, p.history, row + 1, blockIdx.x);
+    if (row == 0) write(0, p.history, 0, blockIdx.x);
+    atomicMax(&most, bit_cast<int>(amax));
+  }
+  __syncthreads();
+  if (threadIdx.x == 0) update_scale(p, blockIdx.x, bit_cast<float>(most));
+}
+
 }  // namespace
 
 PK_EXPORT int pk_fp8_matmul_cuda(const pk_fp8_matmul_params* params, pk_launch* context) {
@@ -49,7 +67,8 @@ PK_EXPORT int pk_fp8_dequantize_cuda(const pk_fp8_cast_params* params, pk_launch
 }
 
 PK_EXPORT int pk_fp8_advance_cuda(const pk_fp8_history_params* params, pk_launch* launch) {
-  return advance<cuda::Loops>(*params, launch);
+  PK_RETURN_IF_FAILED(status_of(*params));
+  return cuda::launch(advance_kernel, {2, kHistoryThreads}, launch, *params);
 }
 
 }  // namespace pk::fp8

@@ -73,6 +73,8 @@ PK_EXPORT int pk_fp8_matmul_cpu(const pk_fp8_matmul_params* params, pk_launch* l
     load(line(p.bias, 0, columns, first), s.sums);
     for (int64_t i = 0; i < rows; ++i) {
       for (int64_t j = 0; p.bias.data && j < columns; ++j) s.totals[i * kPitch + j] += s.sums[j];
+      for (int64_t j = 0; p.adds && j < columns; ++j)
+        s.totals[i * kPitch + j] += read(p.y, top + i, first + j);
       store(line(p.y, 1, columns, top + i, first), s.totals + i * kPitch);
     }
   });

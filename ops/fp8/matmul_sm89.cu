@@ -82,10 +82,15 @@ __global__ __launch_bounds__(kThreads) void mma_kernel(const pk_fp8_matmul_param
       totals.sums[tile][i] += step.sums[tile][i] * scale;
     });
   }
-  Sums::for_each([&](int tile, int i, int row, int column) {
-    if (top + row >= p.rows || first + column >= p.columns) return;
-    write(totals.sums[tile][i] + read_or_zero(p.bias, first + column), p.y, top + row,
-          first + column);
+  const auto for_results = [&](const auto& body) {
+    Sums::for_each([&](int tile, int i, int row, int column) {
+      if (top + row < p.rows && first + column < p.columns)
+        body(totals.sums[tile][i], top + row, first + column);
+    });
+  };
+  if (p.adds) for_results([&](float& total, auto... at) { total += read(p.y, at...); });
+  for_results([&](float total, int64_t row, int64_t column) {
+    write(total + read_or_zero(p.bias, column), p.y, row, column);
   });
 }
 

@@ -93,20 +93,22 @@ struct Work {
 
   __device__ static void consume(const Product& p, Shared& s, int warp) {
     const int side = warp / kWarpgroupWarps;
+    const auto left = operand_in_cluster<gmma::Major::K>(s.stages[0].left[0]);
+    const auto right = operand_in_cluster<gmma::Major::K>(s.stages[0].right[2 * side]);
     float sums[kHalfSums] = {};
+    unsigned stage = 0;  // Its distance from the first, in a descriptor's units.
+    s.pipeline.consumer_wait(0);
     for (unsigned index = blockIdx.x, use = 0; has_job(index, p.jobs()); index += gridDim.x) {
       float totals[2 * kHalfSums] = {};
+      const int steps_with_next = p.steps - !has_job(index + gridDim.x, p.jobs());
       for (int step = 0; step < p.steps; ++step, ++use) {
-        Stage& stage = s.stages[use % kStages];
         const Scales& scales = s.scales[use % kStages];
-        s.pipeline.consumer_wait(use);
         float2 of_columns[kHalfSums / 4];
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           fence_registers(sums);
-          wgmma_slab<Atom<kA, kB>>(sums, operand_in_cluster<gmma::Major::K>(stage.left[half]),
-                                   operand_in_cluster<gmma::Major::K>(stage.right[2 * side]),
-                                   false);
+          wgmma_slab<Atom<kA, kB>>(sums, left.moved(stage + half * sizeof(Panel) / 16),
+                                   right.moved(stage), false);
           float factors[2];
 #pragma unroll
           for (int lower = 0; kScales && lower < 2; ++lower) {
@@ -117,6 +119,9 @@ struct Work {
           for (int i = 0; kScales == kOfColumns && !half && i < kHalfSums / 4; ++i)
             of_columns[i] =
                 reinterpret_cast<const float2*>(scales.b + side * kBlock)[4 * i + lane() % 4];
+          // The next step is made ready while the tensor cores work.
+          if (half) stage = (use + 1) % kStages * (sizeof(Stage) / 16);
+          if (half && step < steps_with_next) s.pipeline.consumer_wait(use + 1);
           wgmma_wait<0>(sums);
           if (half) s.pipeline.consumer_release_in_pair(use);
           add(totals + half * kHalfSums, sums, factors, of_columns);
@@ -135,8 +140,11 @@ struct Work {
 #pragma unroll
     for (int i = 0; i < kHalfSums; ++i) {
       const float2& pair = of_columns[i / 4];
-      const float scaled = kScales == kNone ? sums[i] : sums[i] * of_rows[i / 2 % 2];
-      totals[i] += kScales == kOfColumns ? scaled * (i % 2 ? pair.y : pair.x) : scaled;
+      if (kScales == kNone) totals[i] += sums[i];
+      if (kScales == kOfHalves) totals[i] += sums[i] * of_rows[i / 2 % 2];
+      // From nvcc 12.9, a run of FFMA yields to the other warps, and a run of FMUL does not.
+      if (kScales == kOfColumns)
+        totals[i] += fmaf(sums[i], of_rows[i / 2 % 2], 0) * (i % 2 ? pair.y : pair.x);
     }
   }
 
@@ -164,7 +172,7 @@ struct Work {
       const auto store_as = [&](auto type) {
         s.buffers.template store<decltype(type)>(totals + i * kPanelSums, warp, i, p.y_map, {},
                                                  top + (i / 2 - side) * kPanel,
-                                                 left + i % 2 * kPanel);
+                                                 left + i % 2 * kPanel, p.adds);
       };
       p.y.dtype == PK_FLOAT16 ? store_as(Half()) : store_as(BFloat16());
     }
@@ -193,6 +201,11 @@ struct Work {
     }
   }
 
+  __device__ static void put(const Product& p, float total, int row, int column) {
+    if (p.adds) total += read(p.y, row, column);
+    write(total, p.y, row, column);
+  }
+
   // For fp32, and for rows that TMA cannot address. The panels move to the front in turn.
   __device__ static void store_pairs(const Product& p, int row, int column, float* totals) {
     const bool are_whole =
@@ -206,11 +219,12 @@ struct Work {
         const int own = column + panel % 2 * kPanel + i / 4 * 8;
         if (own_row >= p.rows || own >= p.columns) continue;
         if (are_whole) {
-          *reinterpret_cast<float2*>(address<float>(p.y, own_row) + own) = {totals[i],
-                                                                            totals[i + 1]};
+          float* to = address<float>(p.y, own_row) + own;
+          if (p.adds) atomicAdd(to, totals[i]), atomicAdd(to + 1, totals[i + 1]);
+          if (!p.adds) *reinterpret_cast<float2*>(to) = {totals[i], totals[i + 1]};
         } else {
-          write(totals[i], p.y, own_row, own);
-          if (own + 1 < p.columns) write(totals[i + 1], p.y, own_row, own + 1);
+          put(p, totals[i], own_row, own);
+          if (own + 1 < p.columns) put(p, totals[i + 1], own_row, own + 1);
         }
       }
 #pragma unroll
@@ -254,8 +268,11 @@ int multiply_with_wgmma(const pk_fp8_matmul_params& params, float* scales, pk_la
   PK_RETURN_IF_FAILED(describe(p.a_map, p.a.codes, p.rows));
   PK_RETURN_IF_FAILED(describe(p.b_map, p.b.codes, p.columns));
   if (p.stores_panels) {
-    PK_RETURN_IF_FAILED(p.y_map.describe(static_cast<uint16_t*>(p.y.data), p.rows, p.columns,
-                                         p.y.stride[0], kMmaRows));
+    const auto describe_y = [&](auto* y) {
+      return p.y_map.describe(y, p.rows, p.columns, p.y.stride[0], kMmaRows);
+    };
+    PK_RETURN_IF_FAILED(p.y.dtype == PK_FLOAT16 ? describe_y(static_cast<Half*>(p.y.data))
+                                                : describe_y(static_cast<BFloat16*>(p.y.data)));
   }
   PK_RETURN_IF_FAILED(lay_out_scales(params, scales, context));
   return with_formats(p, [&](auto a, auto b) {

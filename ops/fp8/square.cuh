@@ -1,31 +1,14 @@
 // A thread's 8 x 8 elements of a cast (cast_sm89.cu), in registers.
 #pragma once
 
+#include "ops/fp8/codes.cuh"
 #include "ops/fp8/statistics.cuh"
 
 namespace pk::fp8 {
 
-// Four values as bytes.
-__device__ inline uint32_t encoded(bool is_e4m3, float a, float b, float c, float d) {
-  uint16_t low = 0, high = 0;
-#if PK_FP8
-  if (is_e4m3) {
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(low) : "f"(b), "f"(a));
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(high) : "f"(d), "f"(c));
-  } else {
-    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(low) : "f"(b), "f"(a));
-    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(high) : "f"(d), "f"(c));
-  }
-#else
-  const Format format = Format::of(is_e4m3 ? PK_E4M3 : PK_E5M2);
-  low = format.encoded(a) | format.encoded(b) << 8, high = format.encoded(c) | format.encoded(d)
-                                                                                   << 8;
-#endif
-  return low | uint32_t{high} << 16;
-}
-
-// Index 0 of each pair is for the rows, and 1 for the columns.
-template <typename T, Source kSource>
+// Index 0 of each pair is for the rows, and 1 for the columns. With kIsWhole, each thread's
+// square is all within the matrix or all beyond it, and all its lines can be moved as packs.
+template <typename T, Source kSource, bool kIsWhole>
 class Square {
  public:
   __device__ Square(const Problem& p, unsigned block)
@@ -34,8 +17,11 @@ class Square {
         within{
             int(threadIdx.x / kWarp / 2 * (kWarp / kLanesAcross) + lane() / kLanesAcross) * kSide,
             int(threadIdx.x / kWarp % 2 * kLanesAcross + lane() % kLanesAcross) * kSide} {
-    load(values, p.x);
-    if constexpr (kSource == kGated) gate();
+    if constexpr (kSource == kGated) {
+      load_gated();
+    } else {
+      load(values, p.x, 0);
+    }
     if constexpr (kSource == kNormalized) normalize();
   }
 
@@ -89,36 +75,17 @@ class Square {
     }
   }
 
-  template <int kAxis, bool kIsE4M3>
+  // Makes them NaN.
+  __device__ void show_infinities() {
+    for (Row& row : values) row = row.multiply_add({}, row);
+  }
+
+  // With kIsShared, the same codes go out in the other direction too.
+  template <int kAxis, bool kIsShared = false>
   __device__ void encode(const float* scales) const {
-    keep_packed();
-    const pk_tensor& codes = p.output(kAxis).codes;
-    uint8_t* to = address<uint8_t>(codes, first(kAxis), first(1 - kAxis));
-    const int lines = left(kAxis), length = left(1 - kAxis);
-    const bool shows = p.shows_infinities;
-#pragma unroll
-    for (int line = 0; line < kSide; ++line, to += codes.stride[0]) {
-      const float scale = scales[within[kAxis] + line];
-      float scaled[kSide];
-#pragma unroll
-      for (int i = 0; i < kSide; ++i) {
-        const float value = at<kAxis>(line, i);
-        scaled[i] = value * scale;
-        if (shows) scaled[i] = fmaf(value, 0, scaled[i]);
-      }
-      const uint2 bytes{encoded(kIsE4M3, scaled[0], scaled[1], scaled[2], scaled[3]),
-                        encoded(kIsE4M3, scaled[4], scaled[5], scaled[6], scaled[7])};
-      if (line >= lines) break;
-      if (p.writes_packs[kAxis] && length >= kSide) {
-        // A norm's x must stay in L2 from its statistics to its square.
-        uint2* pack = reinterpret_cast<uint2*>(to);
-        kSource == kNormalized ? __stcs(pack, bytes) : void(*pack = bytes);
-        continue;
-      }
-#pragma unroll 1
-      for (int i = 0; i < min(length, kSide); ++i)
-        to[i * codes.stride[1]] = (i < 4 ? bytes.x : bytes.y) >> i % 4 * 8;
-    }
+    if (kIsWhole && !exists()) return;
+    p.output(kAxis).format == PK_E4M3 ? encode_as<kAxis, kIsShared, PK_E4M3>(scales)
+                                      : encode_as<kAxis, kIsShared, PK_E5M2>(scales);
   }
 
   const Problem& p;
@@ -149,17 +116,20 @@ class Square {
   __device__ int64_t first(int axis) const { return int64_t{block[axis]} * kBlock + within[axis]; }
   __device__ int left(int axis) const { return lesser(kSide, p.size(axis) - first(axis)); }
 
-  // Beyond the matrix there are zeros.
-  __device__ void load(Row (&to)[kSide], const pk_tensor& matrix) const {
-    const T* from = address<T>(matrix, first(0), first(1));
-    const int rows = left(0), columns = left(1);
-    if (p.reads_packs && columns >= kSide) {
+  __device__ bool exists() const { return first(0) < p.rows && first(1) < p.columns; }
+
+  // The rows from `top` on. Beyond the matrix there are zeros.
+  template <int kRows>
+  __device__ void load(Row (&to)[kRows], const pk_tensor& matrix, int top) const {
+    const T* from = address<T>(matrix, first(0) + top, first(1));
+    const int rows = left(0) - top, columns = left(1);
+    if (kIsWhole || (p.reads_packs && columns >= kSide)) {
 #pragma unroll
-      for (int i = 0; i < kSide; ++i)
-        to[i] = i < rows ? Row::load(from + i * matrix.stride[0]) : Row{};
+      for (int i = 0; i < kRows; ++i)
+        to[i] = (kIsWhole ? exists() : i < rows) ? Row::load(from + i * matrix.stride[0]) : Row{};
     } else {
 #pragma unroll
-      for (int i = 0; i < kSide; ++i) {
+      for (int i = 0; i < kRows; ++i) {
         to[i] = Row::gather(
             from + i * matrix.stride[0], [&](int j) { return i < rows && j < columns; },
             matrix.stride[1]);
@@ -167,15 +137,20 @@ class Square {
     }
   }
 
-  __device__ void gate() {
-    Row ups[kSide];
-    load(ups, p.up);
+  // In two parts, as all of x and up would take twice the registers.
+  __device__ void load_gated() {
+    constexpr int kRows = kSide / 2;
 #pragma unroll
-    for (int row = 0; row < kSide; ++row) {
-      float made[kSide];
+    for (int top = 0; top < kSide; top += kRows) {
+      Row gates[kRows], ups[kRows];
+      load(gates, p.x, top), load(ups, p.up, top);
 #pragma unroll
-      for (int i = 0; i < kSide; ++i) made[i] = silu(values[row][i]) * ups[row][i];
-      values[row] = Row::rounded(made);
+      for (int row = 0; row < kRows; ++row) {
+        float made[kSide];
+#pragma unroll
+        for (int i = 0; i < kSide; ++i) made[i] = silu(gates[row][i]) * ups[row][i];
+        values[top + row] = Row::rounded(made);
+      }
     }
   }
 
@@ -193,7 +168,6 @@ class Square {
     }
     factors[axis][line] = factor, terms[axis][line] = term;
     __syncthreads();
-    const int rows = left(0);
 #pragma unroll
     for (int row = 0; row < kSide; ++row) {
       float made[kSide];
@@ -203,7 +177,42 @@ class Square {
             (values[row][i] - terms[0][within[0] + row]) * factors[0][within[0] + row];
         made[i] = normalized * factors[1][within[1] + i] + terms[1][within[1] + i];
       }
-      values[row] = row < rows ? Row::rounded(made) : Row{};
+      values[row] = row < left(0) ? Row::rounded(made) : Row{};
+    }
+  }
+
+  template <int kAxis, bool kIsShared, int kFormat>
+  __device__ void encode_as(const float* scales) const {
+    keep_packed();
+    Codes codes;
+    store<kAxis>([&](int line) {
+      const float scale = scales[kIsShared ? 0 : within[kAxis] + line];
+      float scaled[kSide];
+#pragma unroll
+      for (int i = 0; i < kSide; ++i) scaled[i] = at<kAxis>(line, i) * scale;
+      return codes.lines[line] = {encoded<kFormat>(scaled), encoded<kFormat>(scaled + 4)};
+    });
+    if (kIsShared) store<1 - kAxis>([&](int line) { return codes.column(line); });
+  }
+
+  template <int kAxis, typename Bytes>
+  __device__ void store(const Bytes& bytes_of) const {
+    const pk_tensor& codes = p.output(kAxis).codes;
+    uint8_t* to = address<uint8_t>(codes, first(kAxis), first(1 - kAxis));
+    const int lines = left(kAxis), length = left(1 - kAxis);
+#pragma unroll
+    for (int line = 0; line < kSide; ++line, to += codes.stride[0]) {
+      const uint2 bytes = bytes_of(line);
+      if (!kIsWhole && line >= lines) continue;
+      if (kIsWhole || (p.writes_packs[kAxis] && length >= kSide)) {
+        // A norm's x must stay in L2 from its statistics to its square.
+        uint2* pack = reinterpret_cast<uint2*>(to);
+        kSource == kNormalized ? __stcs(pack, bytes) : void(*pack = bytes);
+      } else {
+#pragma unroll 1
+        for (int i = 0; i < min(length, kSide); ++i)
+          to[i * codes.stride[1]] = (i < 4 ? bytes.x : bytes.y) >> i % 4 * 8;
+      }
     }
   }
 

@@ -53,8 +53,13 @@ __device__ void measure_row(const Problem& p, int64_t row) {
       total += term(to_float(x[column * p.x.stride[1]]));
     return sum_lanes(total) / p.columns;
   };
-  const float mean = p.mean.data ? mean_of([](float value) { return value; }) : 0;
-  const float variance = mean_of([&](float value) { return (value - mean) * (value - mean); });
+  float mean = 0, variance;
+  if (p.mean.data) {
+    mean = mean_of([](float value) { return value; });
+    variance = mean_of([&](float value) { return (value - mean) * (value - mean); });
+  } else {
+    variance = mean_of([](float value) { return value * value; });
+  }
   if (lane() > 0) return;
   const RowStatistics own{mean, rsqrtf(variance + float(p.epsilon))};
   own.publish(p.statistics + row);

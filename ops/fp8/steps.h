@@ -1,4 +1,4 @@
-// Dequantising and delayed scaling (fp8.h), for either device's loops.
+// Dequantising, and the parts of delayed scaling (fp8.h) that both devices share.
 #pragma once
 
 #include <cfloat>
@@ -23,20 +23,13 @@ int dequantize(const pk_fp8_cast_params& p, pk_launch* launch) {
   return loops.status;
 }
 
-template <typename Loops>
-int advance(const pk_fp8_history_params& p, pk_launch* launch) {
-  if (!are_of(PK_FLOAT32, p.history, p.scales)) return PK_UNSUPPORTED_DTYPE;
-  Loops loops(launch);
-  loops.for_each(2, p.length, [=] PK_ON_DEVICE(int64_t column) {
-    float most = 0, earlier = 0;
-    for (int64_t row = 0; row < p.length; ++row) {
-      const float stored = read(p.history, row, column), amax = stored < INFINITY ? stored : 0;
-      write(earlier, p.history, row, column);
-      most = fmaxf(most, earlier = amax);
-    }
-    if (most > 0) write(Format::of(column ? PK_E5M2 : PK_E4M3).scale_for(most), p.scales, column);
-  });
-  return loops.status;
+PK_INLINE float recorded_amax(const pk_fp8_history_params& p, int64_t row, int64_t column) {
+  const float stored = read(p.history, row, column);
+  return stored < INFINITY ? stored : 0;
+}
+
+PK_INLINE void update_scale(const pk_fp8_history_params& p, int64_t column, float amax) {
+  if (amax > 0) write(Format::of(column ? PK_E5M2 : PK_E4M3).scale_for(amax), p.scales, column);
 }
 
 }  // namespace pk::fp8

@@ -122,8 +122,12 @@ def cast(
 
 
 def times_transposed(
-    a: Quantized, b: Quantized, dtype: paddle.dtype, bias: Tensor | None = None
+    a: Quantized,
+    b: Quantized,
+    dtype: paddle.dtype,
+    bias: Tensor | None = None,
+    sums: Tensor | None = None,
 ) -> Tensor:
-    """a @ b.T + bias"""
+    """a @ b.T + bias. With `sums`, an earlier result, it is added to those in place."""
     factors = *a.kernel_arguments(), *b.kernel_arguments()
-    return native("fp8").matmul(*factors, DTYPES.index(dtype), bias)
+    return native("fp8").matmul(*factors, DTYPES.index(dtype), bias, sums)
