@@ -15,6 +15,7 @@ from paddle_kernels import fp8
 from paddle_kernels.fp8 import operator, state
 from paddle_kernels.fp8.prologue import Prologue
 from paddle_kernels.fp8.quantized import Form, cast
+from paddle_kernels.patching.projections import share_input
 from tests.model_checks import take_gradients
 from tests.models import generate, logits_of, train
 from tests.patched_models import EACH_MODEL, NEEDS_PADDLE_3, twins
@@ -54,6 +55,16 @@ def test_delayed_scales_follow_the_history(device):
         seen.append(layer.fp8.scales_v1.tolist())
     amaxes = [(448, 57344), (2, 8), (7, 8), (7, 1), (1, 1), (1, 1)]
     assert seen == [[448 / x, 57344 / dy] for x, dy in amaxes]
+
+
+@pytest.mark.parametrize("length", [1, 1024, 2500])
+def test_a_long_history_moves_down(device, rng, length):
+    layer = identity(history_length=length)
+    history = rng.uniform(1, 2, (length, 2)).astype("float32")
+    layer.fp8.amax_history_v1.set_value(history)
+    step(layer, 3, 5)
+    assert np.array_equal(layer.fp8.amax_history_v1.numpy(), [[3, 5], *history[:-1]])
+    assert np.array_equal(layer.fp8.scales_v1.numpy(), np.float32([448, 57344]) / history.max(0))
 
 
 def test_delayed_scaling_saturates_for_one_step_and_never_in_evaluation(device):
@@ -217,10 +228,10 @@ def test_a_norm_within_the_cast(device, rng, recipe, normalization, frozen):
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("scaling", ["tensor", "row", "block", "block2d"])
-@pytest.mark.parametrize("layout", ["first", "last+gaps"])
+@pytest.mark.parametrize("rows, layout", [(130, "first"), (136, "first"), (130, "last+gaps")])
 @pytest.mark.parametrize("kind", ["rms", "layer", "gated"])
-def test_the_bytes_after_a_prologue(device, rng, dtype, scaling, layout, kind):
-    x = Input(rng.standard_normal((130, 272)) + 3, dtype, layout, frozen=True).tensor()
+def test_the_bytes_after_a_prologue(device, rng, dtype, scaling, rows, layout, kind):
+    x = Input(rng.standard_normal((rows, 272)) + 3, dtype, layout, frozen=True).tensor()
     weights = [Input(rng.standard_normal(272), dtype, frozen=True).tensor() for _ in range(2)]
     norm = Prologue(weights[0], weights[1] if kind == "layer" else None, 1e-3, 1.0)
     prologue, form = Prologue(is_gated=True) if kind == "gated" else norm, Form("e4m3", scaling)
@@ -231,6 +242,65 @@ def test_the_bytes_after_a_prologue(device, rng, dtype, scaling, layout, kind):
     for ours, expected in zip(fused[:2], apart[:2], strict=True):
         assert_close(ours.inverse_scales, expected.inverse_scales, tolerance=TOLERANCE[dtype])
         assert np.mean(ours.data.numpy() != expected.data.numpy()) < 2e-3
+
+
+@pytest.mark.parametrize("scaling", ["tensor", "block"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("is_centered", [False, True])
+@pytest.mark.parametrize("shape", [(300, 1), (129, 5001), (3, 16384), (9, 16392), (2700, 4096)])
+def test_the_statistics_of_a_norm_of_any_width(device, rng, scaling, dtype, is_centered, shape):
+    drift = np.linspace(0, 4, shape[1]) + 50 * rng.standard_normal((shape[0], 1))
+    x = Input(rng.standard_normal(shape) + drift, dtype, frozen=True)
+    ones = Input(np.ones(shape[1]), dtype, frozen=True).tensor()
+    norm = Prologue(ones, ones if is_centered else None, 1e-3)
+    casts = cast(x.tensor(), Form("e4m3", scaling), True, True, prologue=norm)
+    mean = x.values.mean(1, keepdims=True) * is_centered
+    invvar = (np.square(x.values - mean).mean(1, keepdims=True) + 1e-3) ** -0.5
+    assert_close(casts.statistics[1], invvar[:, 0])
+    if is_centered:
+        assert_close(casts.statistics[0], mean[:, 0])
+    exact = (x.values - mean) * invvar + is_centered
+    for values in (to_numpy(casts.plain.dequantize()), to_numpy(casts.transposed.dequantize()).T):
+        assert (np.abs(values - exact) <= np.abs(exact) * (2**-4 + 2**-7) + 1e-3).all()
+
+
+@EACH_RECIPE
+@pytest.mark.parametrize("change", ["", "frozen", "mixed", "amp", "off"])
+def test_projections_of_one_input_share_its_cast(device, rng, monkeypatch, recipe, change):
+    """Each layer of the twin has a hook, and so runs by itself."""
+    layers = nn.LayerDict(
+        {n: nn.Linear(136, size) for n, size in zip("qkv", (40, 8, 9), strict=True)}
+    )
+    fp8.convert(layers, recipe)
+    if change == "mixed":
+        fp8.convert(layers, "blockwise" if recipe == "current" else "current", ["q", "v"])
+    layers["q"].weight.stop_gradient = layers["k"].bias.stop_gradient = change == "frozen"
+    twin, x, inputs_cast = copy.deepcopy(layers), normal(rng, 2, 70, 136), []
+    for own, original in zip(twin.parameters(), layers.parameters(), strict=True):
+        own.stop_gradient = original.stop_gradient
+    for layer in twin.values():
+        layer.register_forward_post_hook(lambda *_: None)
+
+    def counted(tensor, *arguments, **options):
+        inputs_cast.append(tensor is x)
+        return cast(tensor, *arguments, **options)
+
+    def passes(owner):
+        inputs_cast.clear()
+        with fp8.autocast(change != "off"), paddle.amp.auto_cast(change == "amp", dtype="bfloat16"):
+            shared = share_input(x, owner, "qkv")
+            ys = [shared.get(name, layer)(x) for name, layer in owner.items()]
+        leaves = [t for t in (x, *owner.parameters()) if not t.stop_gradient]
+        gradients = paddle.grad(ys, leaves, [y.detach() for y in ys])
+        return sum(inputs_cast), [*ys, *gradients, *owner.buffers()]
+
+    monkeypatch.setattr(operator, "cast", counted)
+    for _ in range(3):
+        (count, actual), (count_apart, expected) = passes(layers), passes(twin)
+        is_shared = recipe != "delayed" and change != "mixed"
+        assert (count, count_apart) == ((0, 0) if change == "off" else (1 if is_shared else 3, 3))
+        for pair in zip(actual, expected, strict=True):
+            assert_close(*pair)
 
 
 @EACH_MODEL

@@ -1,5 +1,6 @@
 """Layers whose products are in FP8. Weights are (inputs, outputs), as in Paddle's own."""
 
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import paddle
@@ -7,6 +8,9 @@ from paddle import ParamAttr, Tensor
 from paddle.nn import Layer, functional
 from paddle.nn.initializer import Constant
 
+from .._runtime.autograd import Tensors
+from .._runtime.translation import untranslated
+from .operator import planned_linears
 from .prologue import NO_PROLOGUE, Prologue
 from .quantized import index_among
 from .state import Product
@@ -35,6 +39,15 @@ class Linear(paddle.nn.Linear):
 
     def forward(self, input: Tensor, is_first_microbatch: bool | None = None) -> Tensor:
         return self.fp8.linear(input, self.weight, self.bias, is_first_microbatch)
+
+    @staticmethod
+    @untranslated
+    def _of_shared_input(x: Tensor, layers: Sequence["Linear"]) -> Tensors:
+        """For `patch`: what each of two or three layers gives for an x that needs a gradient."""
+        plans = [plan for layer in layers if (plan := layer.fp8.plan(layer.weight))]
+        if not plans:
+            return [functional.linear(x, layer.weight, layer.bias) for layer in layers]
+        return planned_linears(x, layers, plans)
 
 
 class _AfterNorm(Layer):

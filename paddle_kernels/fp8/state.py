@@ -49,14 +49,18 @@ class Product(Layer):
         is_first_microbatch: bool | None,
         prologue: Prologue = NO_PROLOGUE,
     ) -> Tensor:
-        plan, is_repeated = decided(self, lambda: self._plan(weight, is_first_microbatch))
-        if plan is None:
+        if (plan := self.plan(weight, is_first_microbatch)) is None:
             return functional.linear(prologue.applied(x), weight, bias)
-        if is_repeated:  # The input's amax is on record.
-            plan = plan._replace(amaxes=(None, plan.amaxes[1]))
         return planned_linear(x, weight, bias, plan, prologue)
 
-    def _plan(self, weight: Tensor, is_first_microbatch: bool | None) -> Plan | None:
+    def plan(self, weight: Tensor, is_first_microbatch: bool | None = None) -> Plan | None:
+        """For one call. There is none while FP8 is off."""
+        plan, is_repeated = decided(self, lambda: self._new_plan(weight, is_first_microbatch))
+        if plan is not None and is_repeated:  # The input's amax is on record.
+            return plan._replace(amaxes=(None, plan.amaxes[1]))
+        return plan
+
+    def _new_plan(self, weight: Tensor, is_first_microbatch: bool | None) -> Plan | None:
         mode, is_delayed = current_mode(), self.recipe == "delayed" and self.training
         if not mode.enabled:
             self._kept_weight = None

@@ -12,7 +12,7 @@ from .._runtime.amp import amp_dtype
 from .._runtime.autograd import Tensors, needs_gradient
 from .._runtime.loading import native
 from .._runtime.operator import Forward, Operator
-from .stock import is_plain_linear
+from .stock import is_plain_fp8_linear, is_plain_linear
 
 
 def can_bypass(linear: Any, x: Tensor) -> bool:
@@ -37,11 +37,14 @@ def share_input(x: Tensor, layer: Layer, names: Sequence[str]) -> dict[str, Call
     There are none unless all can be bypassed.
     """
     linears = [layer._sub_layers.get(name) for name in names]
-    if not all(can_bypass(linear, x) for linear in linears):
+    if all(can_bypass(linear, x) for linear in linears):
+        weights = [linear.weight for linear in linears] + [None] * (3 - len(linears))
+        products = _shared_input(x.reshape([-1, x.shape[-1]]), *weights)
+        outputs = [_as_output(y, linear, x) for y, linear in zip(products, linears, strict=True)]
+    elif needs_gradient([x]) and all(map(is_plain_fp8_linear, linears)):
+        outputs = linears[0]._of_shared_input(x, linears)
+    else:
         return {}
-    weights = [linear.weight for linear in linears] + [None] * (3 - len(linears))
-    products = _shared_input(x.reshape([-1, x.shape[-1]]), *weights)
-    outputs = [_as_output(y, linear, x) for y, linear in zip(products, linears, strict=True)]
     return {name: partial(lambda y, _: y, y) for name, y in zip(names, outputs, strict=True)}
 
 

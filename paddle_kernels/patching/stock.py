@@ -78,6 +78,12 @@ def is_plain_linear(layer: Any) -> bool:
     return is_unobserved(layer) and owner_of(layer) is Linear
 
 
+def is_plain_fp8_linear(layer: Any) -> bool:
+    forward = getattr(getattr(layer, "forward", None), "__globals__", {})
+    is_ours = forward.get("__name__") == "paddle_kernels.fp8.layers" and isinstance(layer, Linear)
+    return is_ours and "forward" not in vars(layer) and not has_hooks(layer)
+
+
 def is_plain_lora(layer: Any) -> bool:
     """PaddleNLP's layer where it gives x @ weight + bias + dropout(x) @ A @ B * scaling."""
     name = f"{type(layer).__module__}.{type(layer).__name__}"
