@@ -35,8 +35,8 @@ def _free_gradients(model: Any) -> None:
         parameter.clear_gradient(False)
 
 
-def step(model: Any, ids: Tensor) -> None:
-    model(input_ids=ids, labels=ids)[0].backward()
+def step(model: Any, ids: Tensor, positions: Tensor) -> None:
+    model(input_ids=ids, position_ids=positions, labels=ids)[0].backward()
     _free_gradients(model)
 
 
@@ -57,7 +57,7 @@ def rows(with_peers: bool) -> Iterator[Row]:
     print(f"  the first layer's gradient differs from the unpatched model's by {error:.1%}")
     if not error <= _BOUND:
         raise SystemExit("error: step: the patched model's gradient differs")
-    ours = partial(step, model, ids)
+    ours = partial(step, model, ids, paddle.arange(ids.shape[1]).expand(ids.shape))
     time = wall_times({"ours": ours}, paddle.device.synchronize)["ours"]
     megabytes = {"ours": peak_megabytes(ours)} | peers["megabytes"]
     yield Row("llama 3B", "bwd", ids.shape, "", time, None, peers["us"], megabytes=megabytes)

@@ -65,10 +65,12 @@ def test_tokens_that_are_certain_or_hopeless(cpu, rng, ids, family):
 
 
 @EACH_MODEL
-def test_a_label_out_of_range_gets_the_criterions_error(cpu, rng, ids, family):
+def test_a_label_out_of_range_raises(cpu, rng, ids, family):
     for model in patched_twins(family, rng):
         with pytest.raises((ValueError, IndexError), match="label"):
             outputs_of(model, ids(), ids() + VOCABULARY)
+        with pytest.raises((ValueError, IndexError), match="label"):
+            outputs_of(model, ids(), paddle.full_like(ids(), -7))
 
 
 @EACH_MODEL

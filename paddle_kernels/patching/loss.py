@@ -55,9 +55,6 @@ def apply(call: Call) -> None:
         return
     if labels.dtype not in (paddle.int32, paddle.int64):
         return
-    values, width = labels.numpy(), head.weight.shape[0 if head.transpose_y else 1]
-    if not ((values == ignored) | ((values >= 0) & (values < width))).all():
-        return  # The criterion has its own error for these.
     criterion = partial(_loss, call.kind, head, ignored)
     call.attributes.update(lm_head=_Logits, criterion=criterion)
     if call.kind == _MAMBA:
@@ -120,9 +117,17 @@ class _Logits:
     astype = cast = reshape = _unchanged
 
 
+def _check_labels(labels: Tensor, head: _Head, ignored: int) -> None:
+    """Not before the forward: after a wait there, the GPU idles between its launches."""
+    values, width = labels.numpy(), head.weight.shape[0 if head.transpose_y else 1]
+    if len(wrong := values[(values != ignored) & ((values < 0) | (values >= width))]):
+        raise ValueError(f"a label must be {ignored} or from 0 to {width - 1}, got {wrong[0]}")
+
+
 def _loss(kind: str, head: _Head, ignored: int, logits: _Logits, labels: Tensor, **_: Any) -> Any:
     from ..loss.functions import mean_and_token_losses
 
+    _check_labels(labels, head, ignored)
     x = logits.hidden_states
     x = x.flatten(0, -2) if labels.ndim == 1 else x
     cuts: list[float] = []
