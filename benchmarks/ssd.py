@@ -1,6 +1,7 @@
 """Mamba-2's scan with D, a bias and softplus, beside mamba-ssm's."""
 
 from collections.abc import Iterator, Sequence
+from statistics import geometric_mean
 from typing import Any, cast
 
 import torch
@@ -15,6 +16,7 @@ from .timing import floors, measure, with_backward
 _SIZES = ("batch", "length", "heads", "head_size", "groups", "states")
 _REFERENCE_STEPS = 128
 _PEER_STEPS = 256
+_DRAWS = 12
 
 
 def _reference(
@@ -42,39 +44,56 @@ def _mamba_ssm(*inputs: Tensor) -> Tensor:
     return mamba_chunk_scan_combined(*given, _PEER_STEPS, D=D, dt_bias=bias, dt_softplus=True)
 
 
+class _Draw:
+    """Random inputs, with our results for them and the exact ones."""
+
+    def __init__(self, kernels: Kernels, shape: Sequence[int]) -> None:
+        batch, length, heads, _, groups, states = shape
+        x, self.dy = normal(*shape[:4]), normal(*shape[:4])
+        B, C = (normal(batch, length, groups, states) for _ in range(2))
+        D, bias = (normal(heads, dtype=torch.float32) for _ in range(2))
+        A = -torch.rand_like(D)
+        inputs = {"x": x, "dt": normal(*shape[:3]), "A": A, "B": B, "C": C, "D": D, "dt_bias": bias}
+        fields: dict[str, Any] = dict(zip(_SIZES, shape, strict=True), softplus=True, **inputs)
+        y, gradients = poisoned_like(x), {f"d{n}": poisoned_like(t) for n, t in inputs.items()}
+        self.forward = kernels.bind("ssd_forward", ["y"], **fields, y=y)
+        self.backward = kernels.bind("ssd_backward", **fields, **gradients, dy=self.dy)
+        self.inputs, self.results = [*inputs.values()], {"y": y, **gradients}
+
+        leaves = in_float64(self.inputs)
+        exact = _reference(*leaves)
+        self.expected = [exact.detach(), *torch.autograd.grad(exact, leaves, self.dy.double())]
+
+    def error_ratios(self) -> dict[str, float]:
+        forward, backward = with_backward(_mamba_ssm, self.inputs, self.dy)
+        theirs: Any = [cast(Tensor, forward()).detach(), *cast(Sequence[Tensor], backward())]
+        compared = zip(self.results.items(), theirs, self.expected, strict=True)
+        return {n: relative_error(a, e) / relative_error(b, e) for (n, a), b, e in compared}
+
+
+def _print_errors(kernels: Kernels, shape: Sequence[int]) -> None:
+    """The few heads that decay slowest make most of A's gradient, so one draw says little."""
+    draws = [_Draw(kernels, shape).error_ratios() for _ in range(_DRAWS)]
+    print(f"  {shape}: error against float64 over mamba-ssm's; mean and range of {_DRAWS} draws")
+    for name in draws[0]:
+        ratios = [draw[name] for draw in draws]
+        print(f"    {name} {geometric_mean(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
+
+
 def _rows(kernels: Kernels, shape: Sequence[int], with_peers: bool) -> Iterator[Row]:
-    batch, length, heads, _, groups, states = shape
-    x, dy = normal(*shape[:4]), normal(*shape[:4])
-    B, C = (normal(batch, length, groups, states) for _ in range(2))
-    D, bias = (normal(heads, dtype=torch.float32) for _ in range(2))
-    A = -torch.rand_like(D)
-    inputs = {"x": x, "dt": normal(*shape[:3]), "A": A, "B": B, "C": C, "D": D, "dt_bias": bias}
-    fields: dict[str, Any] = dict(zip(_SIZES, shape, strict=True), softplus=True, **inputs)
-    y, gradients = poisoned_like(x), {f"d{n}": poisoned_like(t) for n, t in inputs.items()}
-    forward = kernels.bind("ssd_forward", ["y"], **fields, y=y)
-    backward = kernels.bind("ssd_backward", **fields, **gradients, dy=dy)
-
-    leaves = in_float64([*inputs.values()])
-    exact = _reference(*leaves)
+    draw = _Draw(kernels, shape)
     # The fp32 gradients are sums of products of bf16, and are held to its bound.
-    results = {name: result.to(x.dtype) for name, result in {"y": y, **gradients}.items()}
-    expected = [exact, *torch.autograd.grad(exact, leaves, dy.double())]
-    check("ssd", results, expected)
-
-    peers = {"mamba-ssm": with_backward(_mamba_ssm, [*inputs.values()], dy)} if with_peers else {}
-    for their_forward, their_backward in peers.values():
-        theirs: Any = [their_forward(), *cast(Sequence[Tensor], their_backward())]
-        compared = zip(results, [y, *gradients.values()], theirs, expected, strict=True)
-        ratios = (
-            f"{n} {relative_error(a, e) / relative_error(b, e):.2f}" for n, a, b, e in compared
-        )
-        print("  error against float64 over mamba-ssm's:", ", ".join(ratios))
-    for index, (direction, ours) in enumerate({"fwd": forward, "bwd": backward}.items()):
+    check("ssd", {name: t.bfloat16() for name, t in draw.results.items()}, draw.expected)
+    peers = {"mamba-ssm": with_backward(_mamba_ssm, draw.inputs, draw.dy)} if with_peers else {}
+    for index, (direction, ours) in enumerate({"fwd": draw.forward, "bwd": draw.backward}.items()):
         others = {name: calls[index] for name, calls in peers.items()}
-        yield measure(("ssd", direction, shape, ""), ours, floors(x, dy)[index], others)
+        floor = floors(draw.inputs[0], draw.dy)[index]
+        yield measure(("ssd", direction, shape, ""), ours, floor, others)
 
 
 def rows(kernels: Kernels, with_peers: bool) -> Iterator[Row]:
     torch.manual_seed(0)
     for shape in shapes.SSD:
         yield from _rows(kernels, shape, with_peers)
+    for shape in shapes.SSD if with_peers else ():
+        _print_errors(kernels, shape)

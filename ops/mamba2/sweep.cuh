@@ -110,10 +110,19 @@ class Sweeper {
       sync(kReady);
       if (turn + 1 < c.count) fetch(turn + 1);
       const Decays& decays = vectors.decays[turn % 2];
-      Operand entering = scaled_input(s.in[turn % 2], decays);
+      float inputs[kSteps / 2];
+      scale_inputs(inputs, s.in[turn % 2], decays);
+      Operand entering = Operand::rounded(inputs);
 #pragma unroll
       for (float& value : state.sums[0]) value *= decays.of_chunk();
       Products::start_adding(state, entering, s.keys[turn % 2]);
+      // That rounding is a main source of error in A's gradient, and here there is time to mend it.
+      if constexpr (!kHasOutput) {
+#pragma unroll
+        for (int i = 0; i < kSteps / 2; ++i) inputs[i] -= entering[i];
+        Operand rest = Operand::rounded(inputs);
+        Products::start_adding(state, rest, s.keys[turn % 2]);
+      }
       if (kHasOutput && p.checkpoints) save_state(chunk_of(turn));
       Products::wait(state);
       sync(kStateIsRead);
@@ -177,15 +186,13 @@ class Sweeper {
   }
 
   // (channels, steps), as much of each as reaches the state at the chunk's other end.
-  __device__ static Operand scaled_input(Rows<T, kSlab>& tile, const Decays& decays) {
-    float values[kSteps / 2];
+  __device__ static void scale_inputs(float* values, Rows<T, kSlab>& tile, const Decays& decays) {
     Sums<kSlab>::left_operand<T, kSteps, true>(tile).unpack(values);
 #pragma unroll
     for (int i = 0; i < kSteps / 2; ++i) {
       values[i] *= kIsReverse ? of_column(decays.from_start, i)
                               : of_column(decays.delta, i) * of_column(decays.to_end, i);
     }
-    return Operand::rounded(values);
   }
 
   // Of the scores, while their product runs.
