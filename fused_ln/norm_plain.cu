@@ -1,4 +1,4 @@
-// y = scale * round((x - mean) * invvar) + bias for plain rows: one to a block, or to a warp.
+// y = scale * round((x - mean) * invvar) + bias for plain rows: one to a block, or four if narrow.
 //
 // For a few rows the time is all latency, a tenth of which would go to reading the general kernel's
 // parameters and code. So this one has few of both, and loads the weights along with x.
@@ -32,16 +32,20 @@ __device__ void sum_block(float (&values)[kCount], Pack<float, kWarps> (&warp_su
   }
 }
 
-constexpr int rows_in_block(int row_threads) { return row_threads == kWarp ? 4 : 1; }
+// LayerNorm's rows can share a block only without barriers, as some take a second pass.
+constexpr int rows_in_block(int row_threads, bool centered) {
+  return row_threads <= (centered ? 1 : 2) * kWarp ? 4 : 1;
+}
 
 template <typename T, int kThreads, int kPacks, bool kCentered>
-__global__ __launch_bounds__(kThreads* rows_in_block(kThreads)) void norm_forward_plain(
+__global__ __launch_bounds__(kThreads* rows_in_block(kThreads, kCentered)) void norm_forward_plain(
     const Rows<T> p) {
   constexpr int kCount = 16 / sizeof(T);
   using Values = Pack<T, kCount>;
-  __shared__ Pack<float, kThreads / kWarp> warp_sums[2][1 + kCentered];
-  const int row = kThreads == kWarp ? blockIdx.x * blockDim.y + threadIdx.y : blockIdx.x;
-  if (kThreads == kWarp && row >= p.count) return;
+  constexpr int kRows = rows_in_block(kThreads, kCentered);
+  __shared__ Pack<float, kThreads / kWarp> warp_sums[kRows][2][1 + kCentered];
+  const int own = kRows > 1 ? threadIdx.y : 0, row = blockIdx.x * kRows + own;
+  if (kRows > 1 && row >= p.count) return;
   const auto column = [](int pack) -> int { return (pack * kThreads + threadIdx.x) * kCount; };
   // Threads past the end load the last pack again: with no branch, x need not wait for the weights.
   const auto loaded = [&](int pack) { return min(column(pack), p.width - kCount); };
@@ -61,7 +65,7 @@ __global__ __launch_bounds__(kThreads* rows_in_block(kThreads)) void norm_forwar
       sums[0] += column(k) < p.width ? squares : 0.f;
       if (kCentered) sums[kCentered] += column(k) < p.width ? total : 0.f;
     }
-    sum_block(sums, warp_sums[call]);
+    sum_block(sums, warp_sums[own][call]);
     const float shift = kCentered ? sums[kCentered] * p.per_width : 0.f;
     variance = sums[0] * p.per_width - shift * shift;
     mean += shift;
@@ -106,7 +110,7 @@ std::optional<int> run(const Problem& p, const pk_launch* context) {
                      address<float>(p.invvar, 0)};
   const auto kernel = p.centered ? norm_forward_plain<T, kThreads, kPacks, kPacks <= 5>
                                  : norm_forward_plain<T, kThreads, kPacks, false>;
-  const dim3 block(kThreads, rows_in_block(kThreads));
+  const dim3 block(kThreads, rows_in_block(kThreads, p.centered));
   return launch(kernel, {ceil_div(p.rows, block.y), block}, context, rows);
 }
 
@@ -130,8 +134,9 @@ std::optional<int> forward_plain(const Problem& p, const pk_launch* context) {
     const bool are_few = p.rows <= multiprocessors, are_many = p.rows > 8 * multiprocessors;
     if (!are_few && (packs <= 64 || p.rows > INT_MAX / 2)) return PK_OK;
     // Few rows want short chains of instructions, and many want few thread blocks.
+    const bool suits_warps = packs <= 128 && (p.centered || p.rows <= 32 * multiprocessors);
     status = are_few && packs > 128     ? run<T, 256>(p, context)
-             : are_many && packs <= 128 ? run<T, kWarp>(p, context)
+             : are_many && suits_warps  ? run<T, kWarp>(p, context)
              : are_many && packs <= 192 ? run<T, 64>(p, context)
                                         : run<T, 128>(p, context);
     return PK_OK;
