@@ -15,6 +15,8 @@ def write_library(toolchain: Toolchain, destination: Path, build_dir: Path, jobs
     steps = {step.product: step for own in every for step in own}
     product = f"kernels-{digest(toolchain.driver, *steps)}.so"
     command = [*toolchain.driver, "-shared", *steps, "-o", product]
+    # The link's own stub is for nvcc's default architecture, of which 12.8 and 12.9 warn.
+    command += ["-Wno-deprecated-gpu-targets"] if toolchain.release else []
     link = Step(product, command, "linking the kernels", 1, [*steps.values()])
     with made([link], toolchain.warnings(EXTENSIONS.values(), None), build_dir, jobs):
         destination.mkdir(parents=True, exist_ok=True)
