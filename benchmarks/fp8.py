@@ -21,6 +21,12 @@ _RECIPES = {
     "delayed": ("tensor", "tensor", 1),
     "blockwise": ("block", "block2d", 0),
 }
+_PRODUCTS = {
+    "tensor": ("tensor", "tensor"),
+    "row": ("row", "row"),
+    "block": ("block", "block2d"),
+    "block by block": ("block", "block"),
+}
 Matrix = dict[str, Any]  # The fields of a pk_fp8_matrix.
 
 
@@ -104,10 +110,10 @@ def cast_rows(kernels: Kernels, _: bool) -> Iterator[Row]:
 def gemm_rows(kernels: Kernels, with_peers: bool) -> Iterator[Row]:
     for shape in shapes.FP8:
         x, weight = normal(*shape[:2]), normal(*shape[1:])
-        for left, right in (("tensor", "tensor"), ("row", "row"), ("block", "block2d")):
+        for label, (left, right) in _PRODUCTS.items():
             a, b = _cast(kernels, x, left)[1], _cast(kernels, weight, right)[2]
             peers = {"cublaslt": _cublaslt(a, b)} if with_peers else {}
-            yield measure(("fp8_matmul", "fwd", shape, left), _product(kernels, a, b), None, peers)
+            yield measure(("fp8_matmul", "fwd", shape, label), _product(kernels, a, b), None, peers)
 
 
 def _in_turn(calls: list[Call]) -> object:
