@@ -106,11 +106,11 @@ void backward_line(const Line& at, const Weights& weights, float* buffers, float
   load(at.in(p.x), x);
   load(at.in(p.dy), g);
   load(at.in(p.gate), gate);
-  if (p.gates_before) {
-    for (int64_t i = 0; i < width; ++i) n[i] = (x[i] * silu(gate[i]) - mean) * invvar;
-  } else {
-    for (int64_t i = 0; i < width; ++i) n[i] = (x[i] - mean) * invvar;
+  if (p.gates_before) {  // Rounded before the mean is subtracted, as in the forward.
+    for (int64_t i = 0; i < width; ++i) n[i] = x[i] * silu(gate[i]);
   }
+  const float* v = p.gates_before ? n : x;
+  for (int64_t i = 0; i < width; ++i) n[i] = (v[i] - mean) * invvar;
   if (p.gates_after) {
     for (int64_t i = 0; i < width; ++i)
       other[i] = g[i] * (n[i] * scale[i] + bias[i]) * silu_slope(gate[i]);

@@ -20,6 +20,12 @@ __device__ Floats<kCount> with_offset(const Problem& p, const Pack<T, kCount>& s
   return result;
 }
 
+// A line of one column must cancel to 0, but a fused multiply-add leaves the product's rounding.
+template <int kCount>
+__device__ float less_mean(float value, float mean) {
+  return kCount == 1 ? __fsub_rn(value, mean) : value - mean;
+}
+
 template <typename K, int kCount = K::kVector>
 class ForwardPack {
   using At = Place<K, kCount>;
@@ -67,7 +73,7 @@ class ForwardPack {
 
   __device__ void store_output(const Problem& p, const At& at, Statistics line) const {
     Floats<kCount> y;
-    FOR_EACH(i, kCount) y[i] = (input(i) - line.mean) * line.invvar;
+    FOR_EACH(i, kCount) y[i] = less_mean<kCount>(input(i), line.mean) * line.invvar;
     const auto normalized = at.template rounded<kY>(y);
     if (K::kPlain || (!K::gates_after(p) && p.added_to_scale == 0)) {
       return at.template store<kY>(normalized.multiply_add(scale_, bias_));
@@ -125,7 +131,7 @@ class BackwardPack {
       }
     }
     FOR_EACH(i, kCount) {
-      n_[i] = (n_[i] - line.mean) * line.invvar;
+      n_[i] = less_mean<kCount>(n_[i], line.mean) * line.invvar;
       g_[i] = dnormed_[i] * scale_[i];
     }
   }
@@ -153,7 +159,11 @@ class BackwardPack {
                                    Statistics line, const float (&sums)[2]) const {
     const float per_sum = -line.invvar * p.per_width;
     const float shift = p.centered ? sums[0] * per_sum : 0.f, per_n = sums[1] * per_sum;
-    const auto dv = [&](int i, float n) { return g_[i] * line.invvar + (n * per_n + shift); };
+    const auto dv = [&](int i, float n) {
+      if (kCount == 1 && p.centered)
+        return less_mean<1>(g_[i], sums[0] * p.per_width) * line.invvar + n * per_n;
+      return g_[i] * line.invvar + (n * per_n + shift);
+    };
     Floats<kCount> dx;
     if (!K::gates_before(p)) {
       FOR_EACH(i, kCount) dx[i] = dv(i, n_[i]);
@@ -164,7 +174,7 @@ class BackwardPack {
       Floats<kCount> dgate;
       FOR_EACH(i, kCount) {
         const float factor = gate[i] * sigmoid_[i];
-        const float gradient = dv(i, (x[i] * factor - line.mean) * line.invvar);
+        const float gradient = dv(i, less_mean<kCount>(x[i] * factor, line.mean) * line.invvar);
         dx[i] = gradient * factor;
         dgate[i] = gradient * x[i] * silu_slope(gate[i], sigmoid_[i]);
       }

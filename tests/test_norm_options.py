@@ -98,6 +98,20 @@ def test_groups(device, rng, centered, dtype, gate, shape, size):
     check(*functions(centered), inputs | cases.fusions(rng, shape, dtype, gate=gate), rng)
 
 
+@pytest.mark.parametrize("gate", [None, "before", "after"])
+@pytest.mark.parametrize("shape", [(900, 19), (900, 1), (3, 64)], ids=str)
+@pytest.mark.parametrize("layout", ["first", "last"])
+def test_layer_norm_of_single_columns_ignores_x(device, rng, gate, shape, layout):
+    inputs = cases.norm(rng, shape) | cases.fusions(rng, shape, "float32", gate=gate)
+    inputs["x"].layout = layout
+    arguments = tensors(inputs | {"group_size": 1})
+    y = layer_norm(**arguments)
+    assert_equal(y, layer_norm(**arguments | {"x": paddle.zeros(shape)}))
+    y.backward(paddle.to_tensor(rng.standard_normal(shape, np.float32)))
+    for name in ("x", "weight", *["gate"] * (gate == "before")):
+        assert not to_numpy(arguments[name].grad).any(), name
+
+
 @NORMS
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("width", [264, 77])
