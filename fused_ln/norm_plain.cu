@@ -7,14 +7,31 @@
 namespace pk::norm {
 namespace {
 
+// RMSNorm of one row to a block reads only the first 48 bytes, which share a constant cache line.
 template <typename T>
 struct Rows {
-  const T *x, *scale, *bias;
-  int x_stride, y_stride, width, count;
-  float per_width, epsilon;
+  const T *x, *scale;
   T* y;
-  float *mean, *invvar;
+  float* invvar;
+  int x_stride, width;
+  float per_width, epsilon;
+  const T* bias;
+  float* mean;
+  int count;
 };
+
+// Relaxed loads keep their order, whereas ptxas moves plain ones towards their first use.
+template <bool kInOrder, typename T>
+__device__ Pack<T, 16 / sizeof(T)> load(const T* from) {
+  Pack<T, 16 / sizeof(T)> pack;
+  if (!kInOrder) return pack.load(from);
+  uint4 bits;
+  asm volatile("ld.relaxed.cta.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
+               : "l"(from));
+  memcpy(&pack, &bits, sizeof(pack));
+  return pack;
+}
 
 // Each call needs its own `warp_sums`.
 template <int kWarps, int kCount>
@@ -50,11 +67,16 @@ __global__ __launch_bounds__(kThreads* rows_in_block(kThreads, kCentered)) void 
   // Threads past the end load the last pack again: with no branch, x need not wait for the weights.
   const auto loaded = [&](int pack) { return min(column(pack), p.width - kCount); };
   Values x[kPacks], scale[kPacks], bias[kPacks] = {};
-  FOR_EACH(k, kPacks) x[k] = Values::load(p.x + (row * p.x_stride + loaded(k)));
+  // Many weights would be loaded after the sum, unless x's last pack comes behind them. That order
+  // gains nothing for the fewest rows, which get 256 threads, nor for a warp's row.
+  constexpr bool kInOrder = kPacks * (1 + kCentered) > 2 && kThreads > kWarp && kThreads < 256;
+  const auto load_x = [&](int k) { x[k] = load<kInOrder>(p.x + (row * p.x_stride + loaded(k))); };
+  FOR_EACH(k, kPacks - kInOrder) load_x(k);
   FOR_EACH(k, kPacks) {
-    scale[k] = Values::load(p.scale + loaded(k));
-    if (kCentered) bias[k] = Values::load(p.bias + loaded(k));
+    scale[k] = load<kInOrder>(p.scale + loaded(k));
+    if (kCentered) bias[k] = load<kInOrder>(p.bias + loaded(k));
   }
+  if (kInOrder) load_x(kPacks - 1);
   float mean = 0, variance;
   // Moves `mean` to the row's own, and returns how far.
   const auto take_moments = [&](int call) {
@@ -77,14 +99,17 @@ __global__ __launch_bounds__(kThreads* rows_in_block(kThreads, kCentered)) void 
     variance = variance < 0 ? 0.f : variance;
   }
   const float invvar = rsqrtf(variance + p.epsilon);
+  // In a single wave, a last store of 4 bytes behind all of y would delay the kernel's end.
+  constexpr bool kInvvarFirst = kThreads == kWarp && !kCentered;
+  if (kInvvarFirst && threadIdx.x == 0 && p.invvar) p.invvar[row] = invvar;
   FOR_EACH(k, kPacks) {
     float normalized[kCount];
     FOR_EACH(i, kCount) normalized[i] = (x[k][i] - mean) * invvar;
     const Values y = Values::rounded(normalized).multiply_add(scale[k], bias[k]);
-    if (column(k) < p.width) y.store(p.y + (row * p.y_stride + column(k)));
+    if (column(k) < p.width) y.store(p.y + (row * p.width + column(k)));
   }
   if (threadIdx.x == 0 && kCentered && p.mean) p.mean[row] = mean;
-  if (threadIdx.x == 0 && p.invvar) p.invvar[row] = invvar;
+  if (!kInvvarFirst && threadIdx.x == 0 && p.invvar) p.invvar[row] = invvar;
 }
 
 template <typename T, int kThreads, int kPacks = 1>
@@ -98,16 +123,15 @@ std::optional<int> run(const Problem& p, const pk_launch* context) {
   }
   const Rows<T> rows{address<T>(p.x, 0),
                      address<T>(p.scale, 0),
-                     address<T>(p.bias, 0),
+                     address<T>(p.y, 0),
+                     address<float>(p.invvar, 0),
                      int(p.x.stride[0]),
-                     int(p.y.stride[0]),
                      int(p.width),
-                     int(p.rows),
                      p.per_width,
                      p.added_to_variance,
-                     address<T>(p.y, 0),
+                     address<T>(p.bias, 0),
                      address<float>(p.mean, 0),
-                     address<float>(p.invvar, 0)};
+                     int(p.rows)};
   const auto kernel = p.centered ? norm_forward_plain<T, kThreads, kPacks, kPacks <= 5>
                                  : norm_forward_plain<T, kThreads, kPacks, false>;
   const dim3 block(kThreads, rows_in_block(kThreads, p.centered));
@@ -120,21 +144,23 @@ std::optional<int> forward_plain(const Problem& p, const pk_launch* context) {
   const auto is_near = [&](const pk_tensor& tensor) {
     return std::abs(tensor.stride[0]) * p.rows < INT_MAX / 2;
   };
-  const auto is_dense = [&](const pk_tensor& tensor) {
-    return !tensor.data || p.rows == 1 || tensor.stride[0] == 1;
+  const auto is_dense = [&](const pk_tensor& tensor, int64_t width = 1) {
+    return !tensor.data || p.rows == 1 || tensor.stride[0] == width;
   };
-  if (!is_near(p.x) || !is_near(p.y) || !is_dense(p.mean) || !is_dense(p.invvar) ||
-      bool(p.bias.data) != bool(p.centered) || p.width == 0)
+  if (!is_near(p.x) || !is_near(p.y) || !is_dense(p.y, p.width) || !is_dense(p.mean) ||
+      !is_dense(p.invvar) || bool(p.bias.data) != bool(p.centered) || p.width == 0)
     return {};
   std::optional<int> status;
   dispatch(p.x.dtype, [&](auto type) {
     using T = decltype(type);
     if (!layout_for<Kind<Form::kPlain, T>>(p)) return PK_OK;
-    const int64_t packs = p.width * sizeof(T) / 16, multiprocessors = multiprocessor_count();
-    const bool are_few = p.rows <= multiprocessors, are_many = p.rows > 8 * multiprocessors;
+    const int64_t packs = p.width * sizeof(T) / 16;
+    const int64_t each = ceil_div(p.rows, multiprocessor_count());  // Rows to a multiprocessor.
+    const bool are_few = each <= 1, are_many = each > (p.centered ? 4 : 8);
     if (!are_few && (packs <= 64 || p.rows > INT_MAX / 2)) return PK_OK;
     // Few rows want short chains of instructions, and many want few thread blocks.
-    const bool suits_warps = packs <= 128 && (p.centered || p.rows <= 32 * multiprocessors);
+    // RMSNorm takes one warp for a row where that makes one wave of 32 warps and two would not.
+    const bool suits_warps = packs <= 128 && (p.centered || (each > 16 && each <= 32));
     status = are_few && packs > 128     ? run<T, 256>(p, context)
              : are_many && suits_warps  ? run<T, kWarp>(p, context)
              : are_many && packs <= 192 ? run<T, 64>(p, context)

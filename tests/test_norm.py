@@ -49,7 +49,7 @@ def test_any_width(device, rng, centered, dtype, shape):
 
 
 @NORMS
-@pytest.mark.parametrize("rows", [3, 151, 1101])
+@pytest.mark.parametrize("rows", [3, 151, 1101, 2201])
 @pytest.mark.parametrize("width", [520, 1016, 1528, *range(776, 9000, 1024)])
 def test_each_number_of_packs(gpu, rng, centered, rows, width):
     check(*functions(centered), cases.norm(rng, (rows, width), "bfloat16", centered=centered), rng)
