@@ -11,7 +11,7 @@ from torch.autograd.profiler import profile
 from .report import Row
 
 Call = Callable[[], object]
-_REPEATS = 15
+_REPEATS, _SHORT_REPEATS, _SHORT_US = 15, 75, 10
 
 
 def gpu_name() -> str:
@@ -36,12 +36,17 @@ def _empty_l2() -> None:
 
 def kernel_times(calls: Sequence[Call]) -> list[float]:
     """For each call, the median of the summed time of all its kernels, copies and fills, in us."""
+    times = _medians(calls, _REPEATS)
+    return _medians(calls, _SHORT_REPEATS) if min(times) < _SHORT_US else times
+
+
+def _medians(calls: Sequence[Call], repeats: int) -> list[float]:
     _empty_l2()
     for call in calls:
         call()
     torch.cuda.synchronize()
     with profile(use_device="cuda", use_cpu=False, use_kineto=True) as profiler:
-        for call in [*calls] * _REPEATS:  # In turn, so that all see the same clocks.
+        for call in [*calls] * repeats:  # In turn, so that all see the same clocks.
             _empty_l2()
             call()
         torch.cuda.synchronize()
@@ -55,8 +60,8 @@ def kernel_times(calls: Sequence[Call]) -> list[float]:
             totals.append(0)
         else:
             totals[-1] += event.duration_ns() / 1000
-    if len(totals) != len(calls) * _REPEATS:
-        raise RuntimeError(f"the profiler saw {len(totals)} of {len(calls) * _REPEATS} calls")
+    if len(totals) != len(calls) * repeats:
+        raise RuntimeError(f"the profiler saw {len(totals)} of {len(calls) * repeats} calls")
     return [round(median(totals[index :: len(calls)]), 2) for index in range(len(calls))]
 
 

@@ -1,7 +1,7 @@
 // y = scale * round((x - mean) * invvar) + bias for plain rows: one to a block, or four if narrow.
 //
 // For a few rows the time is all latency, a tenth of which would go to reading the general kernel's
-// parameters and code. So this one has few of both, and loads the weights along with x.
+// parameters and code. So this one has few of both.
 #include "fused_ln/norm_lines.cuh"
 
 namespace pk::norm {
