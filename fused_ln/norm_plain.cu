@@ -23,14 +23,13 @@ struct Rows {
 // Relaxed loads keep their order, whereas ptxas moves plain ones towards their first use.
 template <bool kInOrder, typename T>
 __device__ Pack<T, 16 / sizeof(T)> load(const T* from) {
-  Pack<T, 16 / sizeof(T)> pack;
-  if (!kInOrder) return pack.load(from);
+  using Values = Pack<T, 16 / sizeof(T)>;
+  if (!kInOrder) return Values::load(from);
   uint4 bits;
   asm volatile("ld.relaxed.cta.global.v4.b32 {%0, %1, %2, %3}, [%4];"
                : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
                : "l"(from));
-  memcpy(&pack, &bits, sizeof(pack));
-  return pack;
+  return bit_cast<Values>(bits);
 }
 
 // Each call needs its own `warp_sums`.

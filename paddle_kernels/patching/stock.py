@@ -23,9 +23,13 @@ def layers_of(op: str, model: Layer) -> dict[str, Layer]:
     return dict(model.named_sublayers(include_self=True))
 
 
-def is_stock(function: Any) -> bool:
+def _module_of(function: Any) -> str:
     """Goes by its globals, since `functools.wraps` copies a function's module and name."""
-    return getattr(function, "__globals__", {}).get("__name__", "").startswith(_LIBRARIES)
+    return getattr(function, "__globals__", {}).get("__name__", "")
+
+
+def is_stock(function: Any) -> bool:
+    return _module_of(function).startswith(_LIBRARIES)
 
 
 def owner_of(layer: Layer) -> Any:
@@ -79,8 +83,7 @@ def is_plain_linear(layer: Any) -> bool:
 
 
 def is_plain_fp8_linear(layer: Any) -> bool:
-    forward = getattr(getattr(layer, "forward", None), "__globals__", {})
-    is_ours = forward.get("__name__") == "paddle_kernels.fp8.layers" and isinstance(layer, Linear)
+    is_ours = isinstance(layer, Linear) and _module_of(layer.forward) == "paddle_kernels.fp8.layers"
     return is_ours and "forward" not in vars(layer) and not has_hooks(layer)
 
 
