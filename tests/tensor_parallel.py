@@ -11,11 +11,15 @@ if __name__ == "__main__":
     from tests.patched_models import ATTENDING, twins, without_head
 
     paddle.set_device("cpu")
+    # All of Paddle's Gloo groups exchange addresses under the same keys, so in making a second one
+    # a rank can read its peer's old address. The first group serves wherever fleet wants both.
+    both, new_group = paddle.distributed.init_parallel_env(), paddle.distributed.new_group
+    paddle.distributed.new_group = lambda ranks, **_: both if len(ranks) > 1 else new_group(ranks)
     strategy = fleet.DistributedStrategy()
     strategy.hybrid_configs = {"dp_degree": 1, "mp_degree": 2, "pp_degree": 1}
     fleet.init(is_collective=True, strategy=strategy)
     # Paddle's split layers need these two, which it has only for the GPU.
-    backend = type(fleet.get_hybrid_communicate_group().get_model_parallel_group().process_group)
+    backend = type(both.process_group)
     backend.all_reduce_on_calc_stream = lambda own, x, op: own.all_reduce(x, op, sync_op=True)
     paddle._C_ops.c_identity = lambda x, *_: x.clone()
     rank = paddle.distributed.get_rank()
